@@ -1,0 +1,25 @@
+"""How one model family writes a reply."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from qmlxd.request import Json
+
+
+@dataclass(frozen=True)
+class Dialect:
+    eos: frozenset[int] = frozenset()
+    think_start: str = ""  # empty for a model that does not think
+    think_end: str = ""
+    # qwen: <function=...> tags. json: one object between the markers. other: only `parse_call` knows.
+    # none: the model has no tool format, and can only be made to call by a grammar.
+    calls: Literal["qwen", "json", "other", "none"] = "none"
+    call_start: str = ""
+    call_end: str = ""  # empty when a call runs to the end of the reply
+    parse_call: Callable[[str, list[Json]], Any] | None = None
+
+    @property
+    def markers(self) -> list[str]:
+        """What a model may write itself, and so may stand as tokens in an assistant message."""
+        return [marker for marker in (self.think_start, self.think_end, self.call_start, self.call_end) if marker]

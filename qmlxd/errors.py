@@ -1,0 +1,26 @@
+"""Failures whose message is written for the user."""
+
+
+class UserError(Exception):
+    """Something that the operator must fix. It is shown as one line, with no traceback."""
+
+
+class TransientError(UserError):
+    """A failure to start that may pass by itself, such as a network that is not up yet."""
+
+
+class RequestError(Exception):
+    """A request that is refused or cannot be finished. Each protocol gives it its own shape."""
+
+    def __init__(self, message: str, *, status: int = 400, code: str | None = None, param: str | None = None) -> None:
+        super().__init__(message)
+        self.message, self.status, self.code, self.param = message, status, code, param
+
+
+def refuse(field: str, why: str) -> RequestError:
+    """The error for a field that would change the result and that we cannot honour."""
+    return RequestError(f"`{field}` is not supported: {why}", code="unsupported_parameter", param=field)
+
+
+def one_line(error: BaseException) -> str:
+    return " ".join(str(error).split())[:400] or type(error).__name__

@@ -1,0 +1,77 @@
+"""JSON as clients and models write it: odd encodings, deep nesting, and objects cut short."""
+
+import json
+import math
+import re
+from typing import Any
+
+import msgspec
+
+from qmlxd.request import Json
+
+MAX_DEPTH = 256
+_LONE_SURROGATE = re.compile("[\ud800-\udfff]")
+_BEFORE_KEY = re.compile(r'\s*[{,]\s*(?=")')
+_BEFORE_VALUE = re.compile(r"\s*:\s*")
+
+
+def _finite(text: str) -> float:
+    if not math.isfinite(number := float(text)):
+        raise ValueError(f"{text} is not a finite number")
+    return number
+
+
+_LENIENT = json.JSONDecoder(strict=False, parse_constant=_finite, parse_float=_finite)
+
+
+def loads(data: bytes | str) -> Any:
+    """Parse JSON, or raise ValueError. Lone surrogates become U+FFFD, so every string can be encoded."""
+    try:
+        try:
+            value = msgspec.json.decode(data)
+        except ValueError:
+            text = data if isinstance(data, str) else data.decode(json.detect_encoding(data), "surrogatepass")
+            text = json.dumps(_LENIENT.decode(text), ensure_ascii=False)
+            value = json.loads(_LONE_SURROGATE.sub("\ufffd", text))
+        if _depth(value) <= MAX_DEPTH:
+            return value
+    except RecursionError:
+        pass
+    raise ValueError(f"it is nested more than {MAX_DEPTH} levels deep")
+
+
+def _depth(value: Any) -> int:
+    depth, level = 0, [value]
+    while level := [item for item in level if type(item) in (dict, list)]:
+        depth += 1
+        level = [child for item in level for child in (item.values() if type(item) is dict else item)]
+    return depth
+
+
+def arguments(value: Any) -> Json:
+    """A call's arguments as an object. Of JSON that is cut short, the finished members are kept."""
+    if isinstance(value, str):
+        try:
+            value = loads(value)
+        except ValueError:
+            value = _finished_members(value)
+    return value if isinstance(value, dict) else {}
+
+
+def _finished_members(text: str) -> Any:
+    end = 0
+    try:
+        while key := _BEFORE_KEY.match(text, end):
+            if not (colon := _BEFORE_VALUE.match(text, _LENIENT.raw_decode(text, key.end())[1])):
+                break
+            end = _LENIENT.raw_decode(text, colon.end())[1]
+    except (ValueError, RecursionError):
+        pass
+    try:
+        return loads(text[:end] + "}")
+    except ValueError:
+        return {}
+
+
+def dumps(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)

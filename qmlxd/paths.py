@@ -1,0 +1,76 @@
+"""Where qmlxd keeps its files."""
+
+import os
+import stat
+import threading
+from collections.abc import Callable
+from pathlib import Path
+
+import platformdirs
+import xxhash
+
+from qmlxd.errors import TransientError, UserError
+
+_SOCKET_PATH_BYTES = 103  # macOS
+
+
+def _folder(name: str, platform_default: Path) -> Path:
+    home = os.environ.get("QMLXD_HOME")
+    return Path(home).expanduser().absolute() / name if home else platform_default
+
+
+def config_file() -> Path:
+    return _folder("", platformdirs.user_config_path("qmlxd")) / "config.toml"
+
+
+def cache_dir() -> Path:
+    return _folder("cache", platformdirs.user_cache_path("qmlxd"))
+
+
+def log_file() -> Path:
+    return _folder("logs", platformdirs.user_log_path("qmlxd")) / "qmlxd.log"
+
+
+def run_dir() -> Path:
+    return _folder("run", platformdirs.user_state_path("qmlxd") / "run")
+
+
+def start_error_file() -> Path:
+    """Why the service last refused to start."""
+    return run_dir() / "start-error.txt"
+
+
+def socket_dir() -> Path:
+    """The folder of the admin sockets: the run folder, unless its path is too long for a socket."""
+    folder = run_dir()
+    if len(os.fsencode(folder / "admin-65535.sock")) > _SOCKET_PATH_BYTES:
+        # Not TMPDIR, which may differ between launchd and a shell.
+        folder = Path("/tmp") / f"qmlxd-{os.getuid()}-{xxhash.xxh3_64_hexdigest(os.fsencode(folder))}"
+        if os.path.lexists(folder):
+            info = folder.lstat()
+            if info.st_uid != os.getuid() or not stat.S_ISDIR(info.st_mode):
+                raise UserError(f"{folder} belongs to somebody else; choose a shorter QMLXD_HOME")
+    return folder
+
+
+def probe_volume(path: Path, seconds: float = 10, look: Callable[[Path], object] = os.listdir) -> None:
+    """Refuse a path on a volume that is not mounted, or that does not answer."""
+    errors: list[UserError] = []
+
+    def probe() -> None:
+        try:
+            nearest = next(folder for folder in (path, *path.parents) if folder.exists())
+            if nearest == Path("/Volumes"):
+                errors.append(TransientError(f"the volume of {path} is not mounted"))
+            elif nearest == path and path.is_dir():
+                look(path)
+        except OSError as error:
+            errors.append(UserError(f"cannot read {path}: {error.strerror}"))
+
+    thread = threading.Thread(target=probe, daemon=True)
+    thread.start()
+    thread.join(seconds)
+    if thread.is_alive():
+        raise UserError(f"{path} did not answer in {seconds:g} s; on a Mac, allow the disk in Privacy & Security")
+    if errors:
+        raise errors[0]

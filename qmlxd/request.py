@@ -1,0 +1,83 @@
+"""The one request type. Every protocol is translated to it."""
+
+from typing import Any, Literal
+
+from msgspec import Struct, field
+
+Json = dict[str, Any]
+Role = Literal["system", "user", "assistant", "tool"]
+EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
+
+
+class Call(Struct):
+    id: str
+    name: str
+    arguments: Json
+
+
+class Message(Struct):
+    role: Role
+    text: str = ""
+    reasoning: str = ""
+    calls: list[Call] = []
+    call_id: str = ""
+    index: int | None = None  # its place in the client's list; None for a top-level system field
+
+
+class Tool(Struct):
+    name: str
+    description: str = ""
+    parameters: Json = {}
+    deferred: bool = False  # may be called, but is left out of the head of the prompt
+
+    def spec(self) -> Json:
+        """The shape that chat templates and mlx-lm's parsers expect."""
+        function = {"name": self.name, "description": self.description, "parameters": self.parameters}
+        return {"type": "function", "function": function}
+
+
+class Sampling(Struct):
+    """None stands for the server's default."""
+
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    seed: int | None = None
+    logit_bias: dict[int, float] | None = None
+
+    def over(self, defaults: "Sampling") -> "Sampling":
+        pairs = ((getattr(self, name), getattr(defaults, name)) for name in self.__struct_fields__)
+        return Sampling(*(default if own is None else own for own, default in pairs))
+
+
+class Thinking(Struct):
+    enabled: bool | None = None  # None: the request did not say
+    effort: str | None = None
+    budget: int | None = None
+    unasked: bool | None = None  # the protocol's own default; None leaves it to the template
+
+
+class ToolChoice(Struct):
+    mode: Literal["auto", "none", "required"] = "auto"
+    names: list[str] = []  # the tools that a required call may use; empty means any
+    parallel: bool = True
+
+
+class Request(Struct):
+    messages: list[Message] = []
+    raw: str | list[int] | None = None  # a prompt that takes no chat template
+    continue_last: bool = False  # go on with a last assistant message instead of starting a turn
+    tools: list[Tool] = []
+    tool_choice: ToolChoice = field(default_factory=ToolChoice)
+    schema: Json | None = None  # the answer must be JSON that fits it
+    thinking: Thinking = field(default_factory=Thinking)
+    template_kwargs: Json = {}
+    sampling: Sampling = field(default_factory=Sampling)
+    max_tokens: int | None = None
+    stop: list[str] = []
+    logprobs: int | None = None  # how many runners-up to report; None reports nothing
+    session: str | None = None

@@ -1,0 +1,124 @@
+"""Settings: a flag, then a QMLXD_* variable, then the TOML file, then the default."""
+
+import difflib
+import json
+import os
+import platform
+import sys
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta, Struct
+
+from qmlxd import paths
+from qmlxd.errors import UserError
+from qmlxd.units import GiB, parse_bytes
+
+APPLE_SILICON = sys.platform == "darwin" and platform.machine() == "arm64"
+DEFAULT_MODEL = "mlx-community/Qwen3.5-4B-MLX-4bit" if APPLE_SILICON else "HuggingFaceTB/SmolLM2-135M-Instruct"
+QMLX_VARIABLES = {"api_key": "QMLX_API_KEY", "cache_max_bytes": "QMLX_KV_CHECKPOINT_MAX_BYTES"}
+
+Name = Annotated[str, Meta(min_length=1)]
+Precision = Literal["native", "int8", "int4"]
+
+
+class Settings(Struct, frozen=True):
+    model: Name = DEFAULT_MODEL
+    host: Name = "127.0.0.1"
+    port: Annotated[int, Meta(ge=0, le=65535)] = 8095
+    cache_dir: Name | None = None
+    cache_max_bytes: Annotated[int, Meta(ge=0)] = 100 * GiB
+    kv_precision: Precision = "native"
+    max_context: Annotated[int, Meta(ge=2)] | None = None
+    api_key: Name | None = None
+    allow_origins: tuple[str, ...] = ()
+    served_model_name: Name | None = None
+    reasoning_history: Literal["keep", "template"] = "keep"
+    keep_system_order: bool = True
+    default_thinking: Literal["auto", "on", "off", "low", "medium", "high"] = "auto"
+    default_temperature: Annotated[float, Meta(ge=0, le=100)] | None = None
+    default_top_p: Annotated[float, Meta(ge=0, le=1)] | None = None
+    default_top_k: Annotated[int, Meta(ge=0)] | None = None
+    default_repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] | None = None
+    wired_limit: bool = True
+    stall_seconds: Annotated[float, Meta(ge=1)] = 300
+
+    @property
+    def cache_path(self) -> Path:
+        return Path(self.cache_dir).absolute() if self.cache_dir else paths.cache_dir()
+
+    @property
+    def model_name(self) -> str:
+        return self.served_model_name or self.model
+
+
+_TYPES = {field.name: field.type for field in msgspec.structs.fields(Settings)}
+
+
+def choices(name: str) -> tuple[str, ...]:
+    return getattr(_TYPES[name], "__args__", ()) if getattr(_TYPES[name], "__origin__", None) is Literal else ()
+
+
+def config_path(flag: str | None) -> Path | None:
+    """The file in force. One that was named must exist; the default one need not."""
+    if named := flag or os.environ.get("QMLXD_CONFIG"):
+        return Path(os.path.expanduser(named)).absolute()  # noqa: PTH111 - an unknown ~user must not raise
+    return paths.config_file() if paths.config_file().exists() else None
+
+
+def load(flags: Mapping[str, Any], config: str | None = None, environ: Mapping[str, str] = os.environ) -> Settings:
+    values = read_file(path) if (path := config_path(config)) else {}
+    for name in _TYPES:
+        for variable in (QMLX_VARIABLES.get(name), f"QMLXD_{name.upper()}"):
+            if variable and environ.get(variable):
+                values[name] = _convert(name, environ[variable], variable)
+        if flags.get(name) is not None:
+            values[name] = _convert(name, flags[name], "MODEL" if name == "model" else f"--{name.replace('_', '-')}")
+    return Settings(**values)
+
+
+def read_file(path: Path) -> dict[str, Any]:
+    try:
+        data = path.read_bytes()
+        table = tomllib.loads(data.decode(json.detect_encoding(data)))  # follows a byte-order mark
+    except OSError as error:
+        raise UserError(f"cannot read the config file {path}: {error.strerror}") from error
+    except ValueError as error:
+        raise UserError(f"{path} is not valid TOML in UTF-8: {error}") from error
+    values: dict[str, Any] = {}
+    for key, value in table.items():
+        name = key.replace("-", "_")
+        if name not in _TYPES:
+            if isinstance(value, dict):
+                raise UserError(f"{path}: settings stand at the top level, not in a [{key}] table")
+            (nearest,) = difflib.get_close_matches(name.lower(), _TYPES, n=1, cutoff=0)
+            raise UserError(f"{path}: unknown setting {key!r}; the nearest known one is {nearest!r}")
+        if name in values:
+            raise UserError(f"{path}: {name} is set twice")
+        values[name] = _convert(name, value, f"{path}: {key}")
+    # The service has another working folder than the shell, so a file's paths start at the file.
+    if "cache_dir" in values:
+        values["cache_dir"] = str(path.parent / values["cache_dir"])
+    if values.get("model", "").startswith(("./", "../")):
+        values["model"] = str(path.parent / values["model"])
+    return values
+
+
+def _convert(name: str, value: Any, source: str) -> Any:
+    try:
+        if isinstance(value, str):
+            value = value.strip()
+            if name == "cache_max_bytes":
+                value = parse_bytes(value)
+            elif name == "allow_origins":
+                value = value.replace(",", " ").split()
+            elif name in ("model", "cache_dir"):
+                value = os.path.expanduser(value)  # noqa: PTH111 - Path would rewrite a hub name's slashes
+        return msgspec.convert(value, _TYPES[name], strict=False)
+    except ValueError as error:
+        reason = f"choose one of {', '.join(choices(name))}" if choices(name) else str(error)
+        shown = "" if name == "api_key" else f" {value!r}"
+        raise UserError(f"{source}: bad value{shown}: {reason}") from error
