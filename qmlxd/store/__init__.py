@@ -1,0 +1,1 @@
+"""Checkpoints on disk: the tree, eviction, records and the writer."""

@@ -1,0 +1,234 @@
+"""What an operator does to a cache folder, with the daemon running or stopped."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from msgspec.structs import replace
+
+from qmlxd.errors import UserError, one_line
+from qmlxd.store.eviction import Tier
+from qmlxd.store.folder import Folder, file_name, our_files, read_info, size_of
+from qmlxd.store.record import CorruptError, Payload, Reader, Tensor
+from qmlxd.store.store import Store
+from qmlxd.store.tree import Record, Segment, State
+
+Json = dict[str, Any]
+
+
+class Maintenance:
+    def __init__(self, folder: Folder, active: Store | None = None) -> None:
+        self._folder, self._active = folder, active
+
+    def run(self, action: str, arguments: list[Any]) -> Json:
+        actions: list[Callable[..., Json]] = [self.ls, self.verify, self.prune, self.clear, self.forget]
+        return next(each for each in actions if each.__name__ == action)(*arguments)
+
+    def ls(self) -> Json:
+        trees = []
+        for store in self._stores():
+            info = read_info(store.path)
+            trees.append(
+                {
+                    "tree": store.path.name,
+                    "model": info and info.model,
+                    "precision": info and info.precision,
+                    "active": store is self._active,
+                    "segments": store.tree.segment_count,
+                    "states": store.tree.state_count,
+                    "bytes": store.tree.size,
+                    "sessions": list(sessions(store).values()),
+                }
+            )
+        return {"folder": str(self._folder.root), "bytes": self._size(), "trees": trees}
+
+    def verify(self) -> Json:
+        """Read every record, and set aside those that are damaged."""
+        checked, bad = 0, []
+        for store in self._stores():
+            bad += [{"file": path.name, "reason": "damaged, or its parent is missing"} for path in store.damaged]
+            store.damaged = []
+            with store.changed:
+                records = [record for record in store.tree.records() if not store.writer.queued(record)]
+            for record in records:
+                checked += not record.gone
+                if not record.gone and isinstance(problem := _read(store, record), str):
+                    bad.append({"file": file_name(record.meta), "reason": problem})
+        return {"checked": checked, "bad": bad}
+
+    def prune(self, max_bytes: int | None = None) -> Json:
+        """Remove what no next turn needs; then, with `max_bytes`, evict down to that size."""
+        before = self._size()
+        for store in self._stores(keep_others=self._active is None):
+            with store.changed:
+                store.make_room(0, Tier.SPARE, limit=0)
+            _remove_set_aside(store)
+        if max_bytes is not None:
+            for store in self._stores():
+                excess = self._size() - max_bytes
+                with store.changed:
+                    store.make_room(0, Tier.SHARED, limit=max(store.size - store.writer.size - excess, 0))
+        return {"freed_bytes": before - self._size(), "bytes": self._size()}
+
+    def clear(self) -> Json:
+        """Remove everything but what open requests have pinned."""
+        before = self._size()
+        for store in self._stores(keep_others=False):
+            with store.changed:
+                store.epoch += 1
+                store.make_room(0, Tier.SHARED, limit=0)
+                for conversation in store.policy.conversations.values():
+                    conversation.reached = conversation.reached if conversation.open else None
+        return {"freed_bytes": before - self._size(), "bytes": self._size()}
+
+    def forget(self, session: str) -> Json:
+        """Remove a session's text from every tree. What other sessions share with it stays."""
+        before, known = self._size(), False
+        for store in self._stores():
+            known |= _forget(store, session)
+            _remove_set_aside(store)
+        if not known:
+            raise UserError(f"no session is named {session!r}; `qmlxctl cache ls` lists them")
+        return {"freed_bytes": before - self._size(), "bytes": self._size()}
+
+    def _stores(self, keep_others: bool = True) -> Iterator[Store]:
+        """Each tree in turn, the oldest first and the daemon's own last. Changes are flushed after each."""
+        for path in sorted(self._folder.trees(), key=lambda path: path.stat().st_mtime):
+            if self._active and path == self._active.path:
+                continue
+            if keep_others:
+                store = Store(self._folder, path, None, 0)
+                try:
+                    yield store
+                finally:
+                    _require(store.close(), store)
+            else:
+                for file in our_files(path):
+                    file.unlink(missing_ok=True)
+            self._folder.remove_tree_if_empty(path)
+        if self._active:
+            self._flush(self._active)
+            self._active.count_stale()
+            yield self._active
+            self._flush(self._active)
+            self._active.count_stale()
+
+    @staticmethod
+    def _flush(store: Store) -> None:
+        with store.changed:
+            _require(store.writer.flush(60), store)
+
+    def _size(self) -> int:
+        return sum(size_of(path) for tree in self._folder.trees() for path in our_files(tree))
+
+
+def sessions(store: Store) -> dict[str, Json]:
+    """Each session's share of a tree. Bytes that several use count for the one that wrote them."""
+    rows: dict[str, Json] = {}
+
+    def row(session: str) -> Json:
+        return rows.setdefault(session, {"session": session, "tokens": 0, "bytes": 0, "warm": False, "saved_at": 0})
+
+    with store.changed:
+        for record in store.tree.records():
+            entry = row(record.meta.session)
+            entry["bytes"] += record.size
+            entry["saved_at"] = max(entry["saved_at"], record.meta.created)
+        for conversation in sorted(store.policy.conversations.values(), key=lambda each: each.seen):
+            held = [state.position for state, tier in conversation.states.items() if tier == Tier.LIVE]
+            if held or conversation.key[0] in rows:
+                entry = row(conversation.key[0])
+                entry["tokens"] = max((state.position for state in conversation.states), default=0)
+                entry["warm"] = bool(held) and max(held) >= (conversation.reached or (0,))[0]
+    return rows
+
+
+def _require(flushed: bool, store: Store) -> None:
+    if not flushed:
+        raise UserError(f"cannot change the cache folder: {store.writer.error or 'the disk is too slow'}")
+
+
+def _remove_set_aside(store: Store) -> None:
+    for path in our_files(store.path):
+        if path.suffix == ".bad":
+            path.unlink(missing_ok=True)
+
+
+def _read(store: Store, record: Record) -> Payload | str | None:
+    """The record; or why it was set aside; or None if it was evicted meanwhile."""
+    with store.changed:
+        if payload := store.writer.queued(record):
+            return payload
+    try:
+        with Reader(store.path / file_name(record.meta)) as reader:
+            return reader.payload()
+    except (CorruptError, FileNotFoundError) as error:
+        with store.changed:
+            if record.gone:
+                return None
+            store.set_aside(record, one_line(error))
+        return one_line(error)
+
+
+def _forget(store: Store, session: str) -> bool:
+    with store.changed:
+        own = [each for each in store.policy.conversations.values() if each.key[0] == session]
+        if any(conversation.open for conversation in own):
+            raise UserError(f"session {session!r} has an open request; cancel it first")
+        records = list(store.tree.records())
+        if not own and all(record.meta.session != session for record in records):
+            return False
+        store.epoch += 1
+        for conversation in own:
+            store.policy.forget(conversation)
+        needs = _needs(store, records, session)
+        for record in records:
+            if not record.gone and record not in needs:
+                store.remove(record)
+        changes = {
+            record: (end, heir)
+            for record, (end, heir) in needs.items()
+            if record.meta.end > end or (record.meta.session == session and heir)
+        }
+    for record, (end, heir) in changes.items():
+        _rewrite(store, record, end, heir if heir and record.meta.session == session else record.meta.session)
+    return True
+
+
+def _needs(store: Store, records: list[Record], session: str) -> dict[Record, tuple[int, str]]:
+    """The records that other sessions need: up to which position, and a session that needs each."""
+    needs: dict[Record, tuple[int, str]] = {}
+    for segment in [record for record in reversed(records) if isinstance(record, Segment)]:
+        uses = [(child.meta.start, needs[child][1]) for child in segment.children.values() if child in needs]
+        if segment.pins:
+            uses.append((segment.meta.end, ""))
+        for position, state in sorted(segment.states.items(), reverse=True):
+            users = [state.meta.session, *(holder.key[0] for holder in store.policy.holders(state))]
+            if state.shared or state.meta.kind == "prefix":
+                users += [user for end, user in uses if end >= position]
+            users = [user for user in users if user != session]
+            if users or state.pins:
+                needs[state] = position, next(iter(users), "")
+                uses.append(needs[state])
+        if uses:
+            needs[segment] = max(uses)
+    return needs
+
+
+def _rewrite(store: Store, record: Record, end: int, session: str) -> None:
+    """Cut a record at `end` and give it to `session`. Its name stays, so its children still find it."""
+    if not isinstance(payload := _read(store, record), Payload):
+        return
+    with store.changed:
+        if record.gone:
+            return
+        if isinstance(record, Segment):  # a job may have gone further along it since the plan was made
+            end = max([end, *record.states, *(start for start, _ in record.children)])
+            end = record.meta.end if record.pins else end
+        meta, tensors, count = replace(record.meta, end=end, session=session), payload.tensors, end - record.meta.start
+        if not isinstance(record, State):
+            tensors = [Tensor(n, d, (s[0], count, *s[2:]), data[:, :count].copy()) for n, d, s, data in tensors]
+            record.tokens = payload.tokens[:count].copy()
+        payload = Payload(meta, payload.tokens[:count].copy(), tensors)
+        store.tree.size += payload.size() - record.size
+        record.meta, record.size = meta, payload.size()
+        store.writer.write(record, payload)

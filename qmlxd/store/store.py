@@ -1,0 +1,221 @@
+"""One tree of checkpoints, kept within its cap. Jobs use it through a lease."""
+
+import os
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+import structlog
+
+from qmlxd.store.eviction import Policy, Tier
+from qmlxd.store.folder import TREE_FILE, Folder, TreeInfo, file_name, lineage_of, our_files, size_of
+from qmlxd.store.record import Payload
+from qmlxd.store.scan import recall, scan
+from qmlxd.store.tree import Record, Segment, State, Tree
+from qmlxd.store.writer import Writer
+from qmlxd.units import GiB, KiB, MiB, format_bytes
+
+log = structlog.get_logger()
+RESERVE = 5 * GiB  # of the disk stays free; on a nearly full disk, half of what we could take
+_DIRECTORY_BYTES = 16 * KiB
+
+
+def free_bytes(path: Path) -> int:
+    disk = os.statvfs(path)
+    return disk.f_bavail * disk.f_frsize
+
+
+class Store:
+    """`changed` guards the tree, the policy and the writer's queue. Nobody does I/O while holding it."""
+
+    def __init__(
+        self, folder: Folder, path: Path, info: TreeInfo | None, cap: int, queue_bytes: int = 64 * MiB
+    ) -> None:
+        """Without `info` the tree is opened for maintenance: nothing is evicted and no folder is made."""
+        self.folder, self.path, self.info, self.cap = folder, path, info, cap
+        self.changed = threading.Condition()
+        self.tree = Tree()
+        self.policy = Policy(self.tree)
+        self.writer = Writer(path, queue_bytes, self.changed, self)
+        self.pinned: Counter[Record] = Counter()
+        self.orders: dict[str, Counter[str]] = {}  # by lineage: the orders of its system paragraphs
+        self.lost: dict[str, str] = {}  # by lineage: why its records cannot be used
+        self.damaged: list[Path] = []  # set aside at start-up, and not yet reported by `verify`
+        self.epoch = 0  # rises when an operator removes records
+        self.on_evict: Callable[[], None] = lambda: None
+        self._stale: dict[Path, int] = {}  # other trees' files and set-aside records; the last goes first
+        self._stale_size = self._overhead = 0
+        self._disk_limit = 2**62
+        self._warned_of_disk = False
+        self._load()
+        self.writer.start()
+
+    def _load(self) -> None:
+        left = scan(self.path, self.tree)
+        recall(self.policy)
+        for record in self.tree.records():
+            self._index(record, 1)
+        self.damaged = left.corrupt + left.orphans
+        self.lost = {lineage_of(path) or "": "corrupt" for path in self.damaged}
+        if self.lost:
+            log.warning("damaged records set aside", corrupt=len(left.corrupt), without_parent=len(left.orphans))
+        try:
+            for path in self.damaged:
+                path.replace(path.with_name(path.name + ".bad"))
+            for path in left.temporary:
+                path.unlink()
+            if self.info:
+                self.folder.ensure(self.path, self.info)
+                self.count_stale()
+                self.check_disk()
+        except OSError:
+            with self.changed:
+                self.writer.suspect()
+
+    def close(self, seconds: float = 20) -> bool:
+        with self.changed:
+            flushed = self.writer.flush(seconds)
+            self.writer.stop()
+        return flushed
+
+    @property
+    def size(self) -> int:
+        """Bytes that count against the cap: written, queued and stale."""
+        return self.tree.size + self._stale_size
+
+    @property
+    def limit(self) -> int:
+        return min(self.cap - self._overhead if self.cap else 2**62, self._disk_limit)
+
+    def add(self, record: Record, payload: Payload, delay: float = 0) -> None:
+        self.tree.add(record)
+        self._index(record, 1)
+        self.writer.write(record, payload, delay)
+
+    def remove(self, record: Record) -> None:
+        """Remove a record and all that needs it."""
+        removed = self.tree.remove(record)
+        self.policy.removed(removed)
+        for each in removed:
+            self._index(each, -1)
+            self.writer.delete(each)
+
+    def set_aside(self, record: Record, reason: str) -> None:
+        if record.gone:
+            return
+        path = self.path / file_name(record.meta)
+        bad = path.with_name(path.name + ".bad")
+        log.warning("record set aside", file=path.name, reason=reason)
+
+        def rename() -> None:
+            with suppress(FileNotFoundError):
+                path.replace(bad)
+
+        self.writer.then(rename)
+        self._stale[bad] = record.size
+        self._stale_size += record.size
+        self.remove(record)
+
+    def pin(self, record: Record) -> None:
+        """Pinning a segment protects those above it too, because only leaves are evicted."""
+        record.pins += 1
+        self.pinned[record] += 1
+
+    def unpin(self, record: Record) -> None:
+        record.pins -= 1
+        self.pinned[record] -= 1
+        if not record.pins:
+            del self.pinned[record]
+            self.policy.file(record)
+
+    def pinned_size(self) -> int:
+        """Bytes that no save can free: pinned records, the KV above them, and shared prefixes on the way."""
+        kept: set[Record] = set()
+        for record in self.pinned:
+            for segment in (record if isinstance(record, Segment) else record.parent).ancestry():
+                if segment in kept:
+                    break
+                kept.update([segment, *(state for state in segment.states.values() if state.shared)])
+        return sum(record.size for record in kept.union(self.pinned) if not record.gone)
+
+    def make_room(self, size: int, highest: Tier, limit: int | None = None) -> bool:
+        """Evict just enough for `size` more bytes."""
+        self.policy.expire(time.time())
+        while self.size + size > (self.limit if limit is None else limit):
+            if self._stale:
+                self._evict_stale()
+            elif victim := self.policy.victim(highest):
+                self.remove(victim)
+            else:
+                return False
+            self.on_evict()
+        return True
+
+    def _evict_stale(self) -> None:
+        path, size = self._stale.popitem()
+        self._stale_size -= size
+        if path.name == TREE_FILE:
+            self.writer.then(lambda: self.folder.remove_tree_if_empty(path.parent))
+        else:
+            self.writer.unlink(path)
+
+    def count_stale(self) -> None:
+        """Other trees lose their newest records first, so that what is left of them still restores."""
+        stale: dict[Path, int] = {}
+        lost: dict[str, str] = {}
+        for tree in sorted(self.folder.trees(), key=lambda tree: (tree == self.path, -tree.stat().st_mtime)):
+            files = our_files(tree)
+            if tree == self.path:
+                files = [path for path in files if path.suffix == ".bad"]
+            else:
+                lost |= {lineage_of(path) or "": "other model" for path in files}
+                stale[tree / TREE_FILE] = size_of(tree / TREE_FILE) + size_of(tree)
+            stats = sorted(((path.stat(), path) for path in files), key=lambda pair: pair[0].st_mtime)
+            stale |= {path: info.st_size for info, path in stats}
+        overhead = _DIRECTORY_BYTES + self.cap // 256 + size_of(self.path / TREE_FILE)
+        with self.changed:
+            self._stale, self._stale_size = stale, sum(stale.values())
+            self._overhead, self.lost = overhead + size_of(self.folder.root / "weights.json"), lost | self.lost
+
+    def check_disk(self) -> None:
+        if not self.info:
+            return
+        free = free_bytes(self.path)
+        with self.changed:
+            if self.writer.deleting:  # those bytes are in neither figure
+                return
+            ours = free + self.size - self.writer.size
+            self._disk_limit = ours - min(RESERVE, ours // 2)
+            if self._disk_limit < (self.cap or self.size) and not self._warned_of_disk:
+                self._warned_of_disk = True
+                room = format_bytes(self._disk_limit)
+                log.warning("the disk has less room than the cap; a reserve stays free", cache_limit=room)
+            self.make_room(0, Tier.SHARED)
+
+    def reconcile(self) -> None:
+        if self.info:
+            self.folder.ensure(self.path, self.info)
+        files = {path.name for path in our_files(self.path) if path.suffix != ".bad"}
+        with self.changed:
+            for record in list(self.tree.records()):
+                if not (record.gone or self.writer.queued(record) or file_name(record.meta) in files):
+                    self.remove(record)
+            files -= {file_name(record.meta) for record in self.tree.records()}
+        for name in files:
+            (self.path / name).unlink(missing_ok=True)
+        if self.info:
+            self.count_stale()
+
+    def _index(self, record: Record, sign: int) -> None:
+        if isinstance(record, State) and record.meta.order:
+            orders = self.orders.setdefault(record.meta.lineage, Counter())
+            orders += Counter({record.meta.order: sign})
+            if not orders:
+                del self.orders[record.meta.lineage]
+
+    def known_orders(self, lineage: str) -> list[str]:
+        with self.changed:
+            return list(self.orders.get(lineage, ()))

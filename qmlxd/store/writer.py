@@ -1,0 +1,193 @@
+"""The bounded write queue, and the thread that empties it.
+
+Deletions go before writes, so the folder never holds more than the index has room for. Segments
+go in order and before states, so a parent is always on disk before its child.
+"""
+
+import os
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from datetime import date
+from pathlib import Path
+from typing import Protocol
+
+import structlog
+
+from qmlxd.errors import one_line
+from qmlxd.store.folder import file_name
+from qmlxd.store.record import Payload
+from qmlxd.store.tree import Record, Segment
+
+log = structlog.get_logger()
+_RETRY_SECONDS = 1.0
+_PATIENCE_SECONDS = 2.0  # how long a full queue may hold the worker up
+
+
+class Keeper(Protocol):
+    def check_disk(self) -> None:
+        """Evict if the disk has less room than the index counts on."""
+
+    def reconcile(self) -> None:
+        """Bring the folder back after a failure, and make the index agree with it."""
+
+
+class Writer:
+    """Call every method with `changed` held."""
+
+    def __init__(self, tree: Path, limit: int, changed: threading.Condition, keeper: Keeper) -> None:
+        self._tree, self._changed, self._keeper = tree, changed, keeper
+        self.limit = limit
+        self.size = 0
+        self.error: str | None = None
+        self.readers = 0
+        self.on_write: Callable[[bool, int, float], None] = lambda state, size, seconds: None
+        self._written = (date.today(), 0)
+        self._payloads: dict[Record, tuple[Payload, int]] = {}
+        self._segments: dict[Record, None] = {}
+        self._states: dict[Record, float] = {}  # with the time when each is due
+        self._chores: deque[Callable[[], object]] = deque()
+        self._suspect = self._congested = self._stopped = False
+        self._thread = threading.Thread(target=self._run, name="writer", daemon=True)
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def stop(self) -> None:
+        self._stopped = True
+        self._changed.notify_all()
+
+    @property
+    def written_today(self) -> int:
+        return self._written[1] if self._written[0] == date.today() else 0
+
+    @property
+    def deleting(self) -> bool:
+        return bool(self._chores)
+
+    def queued(self, record: Record) -> Payload | None:
+        return entry[0] if (entry := self._payloads.get(record)) else None
+
+    def wait_for_room(self, size: int) -> bool:
+        """Whether `size` more bytes may be queued. A slow disk delays the worker once, not at every save."""
+        if self.size + size > self.limit and self.size:
+            self.hurry()
+            patience = 0 if self._congested or self.error else _PATIENCE_SECONDS
+            if not self._changed.wait_for(lambda: self.size + size <= self.limit or not self.size, patience):
+                if not self._congested and not self.error:
+                    log.warning("the disk is too slow; checkpoints are skipped until it catches up")
+                self._congested = True
+                return False
+        return True
+
+    def write(self, record: Record, payload: Payload, delay: float = 0) -> None:
+        self._drop(record)
+        self._payloads[record] = payload, record.size
+        self.size += record.size
+        if isinstance(record, Segment):
+            self._segments[record] = None
+        else:
+            self._states[record] = time.monotonic() + delay
+        self._changed.notify_all()
+
+    def delete(self, record: Record) -> None:
+        self._drop(record)
+        self.unlink(self._tree / file_name(record.meta))
+
+    def unlink(self, path: Path) -> None:
+        self.then(lambda: path.unlink(missing_ok=True))
+
+    def then(self, chore: Callable[[], object]) -> None:
+        self._chores.append(chore)
+        self._changed.notify_all()
+
+    def suspect(self) -> None:
+        """Have the folder looked at before anything more is written."""
+        self._suspect = True
+        self._changed.notify_all()
+
+    def hurry(self) -> None:
+        """Make every waiting state due."""
+        self._states = dict.fromkeys(self._states, 0.0)
+        self._changed.notify_all()
+
+    def flush(self, seconds: float) -> bool:
+        self.hurry()
+        self._changed.wait_for(lambda: self.error or not (self._payloads or self._chores), seconds)
+        return not (self._payloads or self._chores)
+
+    def _drop(self, record: Record) -> None:
+        if entry := self._payloads.pop(record, None):
+            self.size -= entry[1]
+            self._segments.pop(record, None)
+            self._states.pop(record, None)
+            self._congested = self._congested and self.size > 0
+
+    def _due(self) -> Record | None:
+        now, pressed = time.monotonic(), self.size > self.limit * 3 // 4
+        states = (state for state, due in self._states.items() if pressed or due <= now)
+        return next(iter(self._segments), None) or next(states, None)
+
+    def _run(self) -> None:
+        while True:
+            with self._changed:
+                while not (self._stopped or self._suspect or self._chores or self._due()):
+                    self._changed.wait(min(self._states.values()) - time.monotonic() if self._states else None)
+                if self._stopped:
+                    return
+            try:
+                self._step()
+            except OSError as error:
+                with self._changed:
+                    if not self.error:
+                        log.warning("cannot write to the cache; serving on, and retrying", error=one_line(error))
+                    self.error, self._suspect = one_line(error), True
+                    self._changed.notify_all()
+                time.sleep(_RETRY_SECONDS)
+
+    def _step(self) -> None:
+        if self._suspect:
+            self._keeper.reconcile()
+            self._suspect = False
+        if self._chores:
+            try:
+                self._chores[0]()
+            finally:  # what a failed deletion leaves behind, `reconcile` finds
+                with self._changed:
+                    self._chores.popleft()
+                    self._changed.notify_all()
+            return
+        self._keeper.check_disk()
+        with self._changed:
+            record = None if self._chores else self._due()
+            payload = record and self.queued(record)
+        started = time.monotonic()
+        if record and payload:
+            self._publish(payload)
+        with self._changed:
+            if record and payload:
+                if self.queued(record) is payload:
+                    self._drop(record)
+                self._written = date.today(), self.written_today + record.size
+                self.on_write(not isinstance(record, Segment), record.size, time.monotonic() - started)
+            if self.error and (record or not self._payloads):
+                self.error = None
+                log.info("the cache can be written again")
+            self._changed.notify_all()
+
+    def _publish(self, payload: Payload) -> None:
+        """No fsync: a killed process loses nothing, and the checksums catch what a power cut tears."""
+        path = self._tree / file_name(payload.meta)
+        temporary = path.with_name(path.name + ".tmp")
+        try:
+            with os.fdopen(os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
+                for piece in payload.pieces():
+                    if self.readers:
+                        with self._changed:
+                            self._changed.wait_for(lambda: not self.readers, _PATIENCE_SECONDS)
+                    file.write(piece)
+            temporary.replace(path)
+        except OSError:
+            temporary.unlink(missing_ok=True)
+            raise
