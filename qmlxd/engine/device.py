@@ -1,0 +1,78 @@
+"""The device's limits, and MLX arrays as plain bytes."""
+
+import os
+
+import mlx.core as mx
+import numpy as np
+
+from qmlxd.engine.plan import Plan
+from qmlxd.store.record import Bytes
+
+
+def on_gpu() -> bool:
+    return bool(mx.default_device() == mx.gpu)
+
+
+def working_set() -> int:
+    recommended = mx.device_info().get("max_recommended_working_set_size")
+    return int(recommended or 0.75 * os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
+
+
+def set_limits(plan: Plan, wired: bool) -> None:
+    """Once, at start-up: changing the wired limit under a running GPU is what must be avoided."""
+    mx.set_cache_limit(plan.pool_bytes)
+    if wired and mx.metal.is_available():
+        mx.set_wired_limit(min(plan.peak_bytes, working_set()))
+
+
+def release() -> None:
+    mx.synchronize()
+    mx.clear_cache()
+
+
+def memory() -> dict[str, int]:
+    return {
+        "active_bytes": mx.get_active_memory(),
+        "peak_bytes": mx.get_peak_memory(),
+        "pool_bytes": mx.get_cache_memory(),
+    }
+
+
+def to_bytes(array: mx.array) -> Bytes:
+    """A copy: a view would keep the whole buffer alive and see later updates."""
+    if not array.size:
+        return np.empty((*array.shape[:-1], array.shape[-1] * array.itemsize), np.uint8)
+    return np.array(mx.contiguous(array).view(mx.uint8), order="C")
+
+
+class Buffer:
+    """Zeroed memory that other threads fill through `data`, and that then becomes an array."""
+
+    in_place = True  # whether writes through a view reach the device; see `check_in_place`
+
+    def __init__(self, shape: tuple[int, ...], dtype: mx.Dtype) -> None:
+        self._shape, self._dtype = shape, dtype
+        size = int(np.prod(shape)) * dtype.size
+        self._array = mx.zeros((size,), mx.uint8) if self.in_place and size else None
+        self.data: Bytes = np.zeros(size, np.uint8) if self._array is None else np.asarray(self._array)
+
+    def take(self) -> mx.array:
+        """Lets go of the view, so that MLX may update the array in place."""
+        raw = mx.array(self.data) if self._array is None else self._array
+        self._array, self.data = None, np.empty(0, np.uint8)
+        array = raw.view(self._dtype).reshape(self._shape) if raw.size else mx.zeros(self._shape, self._dtype)
+        mx.eval(array)
+        return array
+
+
+def check_in_place() -> bool:
+    """Writing into an evaluated array is not a documented use of MLX, so try it before relying on it."""
+    Buffer.in_place = True
+    pattern = np.arange(1 << 16, dtype=np.float32)
+    try:
+        buffer = Buffer(pattern.shape, mx.float32)
+        buffer.data[:] = pattern.view(np.uint8)
+        Buffer.in_place = np.array_equal(np.array(buffer.take() * 2), pattern * 2)
+    except ValueError:  # a read-only view
+        Buffer.in_place = False
+    return Buffer.in_place

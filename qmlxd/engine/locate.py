@@ -1,0 +1,98 @@
+"""Find a model's files, and fingerprint them. Does not import MLX."""
+
+import json
+import os
+from contextlib import suppress
+from pathlib import Path
+
+import structlog
+import xxhash
+from huggingface_hub import errors as hub_errors
+from huggingface_hub import snapshot_download
+
+from qmlxd import paths
+from qmlxd.errors import TransientError, UserError, one_line
+from qmlxd.request import Json
+from qmlxd.units import GiB, MiB
+
+log = structlog.get_logger()
+_PATTERNS = ["*.json", "model*.safetensors", "tokenizer.model", "*.tiktoken", "tiktoken.model", "*.txt", "*.jinja"]
+_IDENTITY = ["config.json", "tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt", "model*.safetensors"]
+
+
+def locate(model: str, download: bool = True) -> Path:
+    """A folder as it is; else the hub's copy on this disk, with no network; else a download."""
+    folder = Path(model)
+    if folder.is_absolute():
+        paths.probe_volume(folder)
+    if not os.path.exists(folder):  # noqa: PTH110 - a name that is too long must not raise
+        if model.startswith(("/", ".", "~")) or model.count("/") > 1:
+            raise UserError(f"the model folder {model} does not exist")
+        folder = _from_hub(model, download)
+    if problem := _missing(folder):
+        raise UserError(f"{model} is not an MLX model: it has no {problem}")
+    return folder
+
+
+def _from_hub(name: str, download: bool) -> Path:
+    try:
+        try:
+            folder = Path(snapshot_download(name, allow_patterns=_PATTERNS, local_files_only=True))
+            if not _missing(folder):
+                return folder
+        except hub_errors.LocalEntryNotFoundError:
+            pass
+        if not download:
+            raise TransientError(f"{name} is not downloaded yet")
+        return Path(snapshot_download(name, allow_patterns=_PATTERNS))
+    except hub_errors.HFValidationError as error:
+        raise UserError(f"{name!r} is neither a folder nor a hub model's name") from error
+    except Exception as error:  # the hub lets its HTTP library's errors through
+        refusal = next((e for e in (error, error.__cause__) if isinstance(e, hub_errors.HfHubHTTPError)), None)
+        if refusal and refusal.response.status_code in (401, 403, 404):
+            raise UserError(f"no folder or hub model is named {name!r} (a gated one needs HF_TOKEN)") from error
+        reason = one_line(error.__cause__ or error)[:160]
+        raise TransientError(f"{name} is not on this disk and cannot be downloaded: {reason}") from error
+
+
+def _missing(folder: Path) -> str | None:
+    if not (folder / "config.json").is_file():
+        return "config.json"
+    if not any(folder.glob("model*.safetensors")):
+        return "model*.safetensors"
+    for shard in folder.glob("model-*-of-*.safetensors"):  # a download that was cut short
+        total = shard.stem.rpartition("-")[2]
+        if total.isdigit() and len(list(folder.glob(f"model-*-of-{total}.safetensors"))) < int(total):
+            return "full set of weight files"
+    return None
+
+
+def read_json(path: Path) -> Json:
+    """An optional file of the model's folder."""
+    try:
+        value = json.loads(path.read_bytes())
+    except (OSError, ValueError):
+        return {}
+    return value if isinstance(value, dict) else {}
+
+
+def fingerprint(folder: Path, memo_file: Path) -> str:
+    """A hash of the weights, config and tokenizer. Each file is read once, and known again by its stat."""
+    memo = {name: entry for name, entry in read_json(memo_file).items() if os.path.exists(name)}  # noqa: PTH110
+    before, whole = dict(memo), xxhash.xxh3_128()
+    for path in sorted(path for pattern in _IDENTITY for path in folder.glob(pattern)):
+        info, name = path.stat(), str(path.resolve())
+        stamp = f"{info.st_size} {info.st_mtime_ns} {info.st_ctime_ns} {info.st_ino} "
+        if not str(memo.get(name)).startswith(stamp):
+            if info.st_size > GiB:
+                log.info("hashing the weights, once", file=path.name)
+            digest = xxhash.xxh3_128()
+            with path.open("rb") as file:
+                while block := file.read(4 * MiB):
+                    digest.update(block)
+            memo[name] = stamp + digest.hexdigest()
+        whole.update(f"{path.name} {memo[name].removeprefix(stamp)}\n".encode())
+    if memo != before:
+        with suppress(OSError):  # without it the next start only takes longer
+            memo_file.write_text(json.dumps(memo))
+    return whole.hexdigest()

@@ -1,0 +1,56 @@
+"""What mlx-lm knows about a model's text: its tokenizer, template, markers and tool parser."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from mlx_lm.utils import load_tokenizer
+
+from qmlxd.dialect import Dialect
+from qmlxd.engine.locate import read_json
+from qmlxd.errors import UserError, one_line
+from qmlxd.request import Sampling
+
+_CALL_FORMATS: dict[str | None, Literal["qwen", "json", "none"]] = {
+    "qwen3_coder": "qwen",
+    "json_tools": "json",
+    None: "none",
+}
+_END_OF_TURN = ("<|im_end|>", "<|endoftext|>")  # the 122B's config lists only the second
+
+
+class ModelText(NamedTuple):
+    tokenizer: Any  # transformers'
+    render: Callable[..., str] | None
+    dialect: Dialect
+    defaults: Sampling
+
+
+def load_text(folder: Path) -> ModelText:
+    config, generation = read_json(folder / "config.json"), read_json(folder / "generation_config.json")
+    try:
+        wrapper = load_tokenizer(folder, {"trust_remote_code": False})
+    except Exception as error:  # tokenizers raises bare Exceptions
+        raise UserError(f"cannot load the tokenizer in {folder}: {one_line(error)}") from error
+    tokenizer = wrapper._tokenizer
+    eos = set(wrapper.eos_token_ids)
+    for source in (config, config.get("text_config") or {}, generation):
+        ids = source.get("eos_token_id")
+        eos.update([ids] if isinstance(ids, int) else ids or [])
+    eos.update(token for text, token in tokenizer.get_added_vocab().items() if text in _END_OF_TURN)
+    dialect = Dialect(
+        eos=frozenset(eos),
+        think_start=wrapper.think_start or "",
+        think_end=wrapper.think_end or "",
+        calls=_CALL_FORMATS.get(tokenizer.init_kwargs.get("tool_parser_type"), "other"),
+        call_start=wrapper.tool_call_start or "",
+        call_end=wrapper.tool_call_end or "",
+        parse_call=wrapper.tool_parser,
+    )
+    # The wrapper turns thinking on when nothing is said, which would override a Jinja template's own default.
+    renderer = wrapper if wrapper._chat_template else tokenizer
+    defaults = Sampling(temperature=0.6, top_p=0.95, top_k=20)
+    for name in ("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "presence_penalty"):
+        if isinstance(value := generation.get(name), int | float):
+            setattr(defaults, name, int(value) if name == "top_k" else float(value))
+    return ModelText(tokenizer, renderer.apply_chat_template if wrapper.has_chat_template else None, dialect, defaults)

@@ -1,0 +1,1 @@
+"""A conversation to tokens and checkpoint positions."""

@@ -1,0 +1,165 @@
+"""A model's chat template, made to render any history, and to render it append-only.
+
+Qwen3.5's template drops earlier reasoning when a user message follows, and refuses a late system
+message. So a history is rendered in runs that start at each user message, where every assistant
+turn is still the newest. That is right only for a template whose turns do not depend on each
+other; a probe finds out, and any other template gets the whole history at once.
+"""
+
+import json
+import re
+from collections.abc import Callable
+from functools import cached_property
+
+from qmlxd.errors import RequestError, one_line
+from qmlxd.request import EFFORTS, Json
+
+_USER: Json = {"role": "user", "content": "\u00b6"}
+_SYSTEM: Json = {"role": "system", "content": "\u00a7"}
+_ANSWER: Json = {"role": "assistant", "content": "answer", "reasoning_content": "thought"}
+_CALL = {"id": "call00001", "type": "function", "function": {"name": "f", "arguments": {"x": "y"}}}
+_LOOP: list[Json] = [_ANSWER | {"tool_calls": [_CALL]}, {"role": "tool", "content": "z", "tool_call_id": "call00001"}]
+_TOOLS = [{"type": "function", "function": {"name": "f", "description": "d", "parameters": {"properties": {}}}}]
+
+
+class Template:
+    def __init__(self, render: Callable[..., str], source: str) -> None:
+        self.call = render
+        self.takes_system = "\u00a7" in self._try([_SYSTEM, _USER])
+        self.takes_late_system = self._try([_USER, _ANSWER, _SYSTEM, _USER]).partition("answer")[2].count("\u00a7") == 1
+        self.shows_tools = self._try([_USER], _TOOLS) not in ("", self._try([_USER]))
+        self.in_runs = self._renders_in_runs()
+        self.efforts = []
+        if "reasoning_effort" in source:
+            named = [level for level in EFFORTS if re.search(f"['\"]{level}['\"]", source)]
+            levels = named if len(named) > 1 else ["low", "medium", "high"]
+            self.efforts = [level for level in levels if self._try([_USER], reasoning_effort=level)]
+
+    def _try(self, messages: list[Json], tools: list[Json] | None = None, **options: object) -> str:
+        try:
+            return Rendering(self, options, keep=False).whole(messages, tools, generation=False)
+        except RequestError:
+            return ""
+
+    def _renders_in_runs(self) -> bool:
+        plain = [{k: v for k, v in m.items() if k != "reasoning_content"} for m in (*_LOOP, _ANSWER)]
+        cases: list[tuple[list[Json], list[Json] | None]] = [([_USER, plain[2], _USER], None)]
+        cases.append(
+            ([_SYSTEM, _USER, *plain, _USER, *_LOOP], _TOOLS) if self.shows_tools else ([_SYSTEM, _USER], None)
+        )
+        rendering = Rendering(self, {}, keep=False)
+        try:
+            return self.takes_system and all(
+                rendering.by_runs(messages, tools) == rendering.whole(messages, tools, generation=True)
+                for messages, tools in cases
+            )
+        except RequestError:
+            return False
+
+    def append_only(self, keep: bool) -> bool:
+        """Whether a finished turn renders the same once the user has spoken again."""
+        rendering = Rendering(self, {"preserve_thinking": True} if keep else {}, keep)
+        try:
+            before = rendering.text([_USER, *_LOOP], _TOOLS).removesuffix(rendering.generation_prompt)
+            return rendering.text([_USER, *_LOOP, _ANSWER, _USER], _TOOLS).startswith(before)
+        except RequestError:
+            return False
+
+    def nearest_effort(self, effort: str) -> str | None:
+        wanted = EFFORTS.index(effort if effort in EFFORTS else "medium")
+        return min(self.efforts, key=lambda level: abs(EFFORTS.index(level) - wanted), default=None)
+
+
+class Rendering:
+    """A template with one request's options."""
+
+    def __init__(self, template: Template, options: Json, keep: bool) -> None:
+        self._template, self._options, self._keep = template, options, keep
+
+    def text(self, messages: list[Json], tools: list[Json] | None) -> str:
+        """The prompt, with its generation tail."""
+        if not self._template.shows_tools:
+            messages = [_calls_as_text(message) for message in messages]
+        if self._template.in_runs:
+            return self.by_runs(messages, tools)
+        return self.whole(self._conventional(messages), tools, generation=True)
+
+    def whole(self, messages: list[Json], tools: list[Json] | None, generation: bool) -> str:
+        try:
+            return self._template.call(
+                messages, tools=tools or None, tokenize=False, add_generation_prompt=generation, **self._options
+            )
+        except Exception as error:  # a template is a program, and may raise anything
+            raise RequestError(f"the model's chat template refused the request: {one_line(error)}") from error
+
+    @cached_property
+    def generation_prompt(self) -> str:
+        return self.whole([_USER], None, generation=True).removeprefix(self._opening)
+
+    @cached_property
+    def _opening(self) -> str:
+        return self.whole([_USER], None, generation=False)
+
+    @cached_property
+    def _user_turn(self) -> str:
+        return self._after_opening([_USER])
+
+    def _after_opening(self, messages: list[Json]) -> str:
+        return self.whole([_USER, *messages], None, generation=False).removeprefix(self._opening)
+
+    def by_runs(self, messages: list[Json], tools: list[Json] | None) -> str:
+        lead = [message for message in messages[:1] if message["role"] == "system"]
+        parts = [self.whole([*lead, _USER], tools, generation=False).removesuffix(self._user_turn)]
+        runs: list[list[Json]] = []
+        for message in messages[len(lead) :]:
+            starts = message["role"] == "system" or (message["role"] == "user" and self._keep)
+            if not runs or starts or runs[-1][0]["role"] == "system":
+                runs.append([])
+            runs[-1].append(message)
+        last_user = max((n for n, run in enumerate(runs) if any(m["role"] == "user" for m in run)), default=0)
+        for n, run in enumerate(runs):
+            if run[0]["role"] == "system":
+                parts.append(self._late_system(run[0]))
+            elif n < last_user and not self._keep:
+                parts.append(self._after_opening([*run, _USER]).removesuffix(self._user_turn))
+            else:
+                parts.append(self._after_opening(run))
+        return "".join([*parts, self.generation_prompt])
+
+    def _late_system(self, message: Json) -> str:
+        if self._template.takes_late_system:
+            return self._after_opening([message])
+        start = self._opening.removesuffix(self._user_turn)  # a BOS, or a default system text
+        turn = self.whole([message, _USER], None, generation=False).removesuffix(self._user_turn)
+        return turn.removeprefix(start) if turn.startswith(start) else self._after_opening([_as_user(message)])
+
+    def _conventional(self, messages: list[Json]) -> list[Json]:
+        """At most one system message, then a user message, and never two user messages in a row."""
+        out: list[Json] = []
+        texts: list[list[str]] = []
+        for n, message in enumerate(messages):
+            if message["role"] == "system" and (n or not self._template.takes_system):
+                message = _as_user(message)
+            if out and message["role"] == out[-1]["role"] in ("user", "assistant") and "tool_calls" not in out[-1]:
+                out[-1] = message
+                texts[-1].append(message["content"])
+            else:
+                out.append(message)
+                texts.append([message["content"]])
+        out = [message | {"content": "\n\n".join(text)} for message, text in zip(out, texts, strict=True)]
+        first = 1 if out and out[0]["role"] == "system" else 0
+        if len(out) == first or out[first]["role"] != "user":
+            out.insert(first, {"role": "user", "content": ""})
+        return out
+
+
+def _as_user(message: Json) -> Json:
+    return {"role": "user", "content": message["content"]}
+
+
+def _calls_as_text(message: Json) -> Json:
+    """For a template that knows no tools."""
+    if message["role"] == "tool":
+        return _as_user(message)
+    calls = [json.dumps(call["function"], ensure_ascii=False) for call in message.get("tool_calls", [])]
+    return {"role": "assistant", "content": "\n".join([message["content"], *calls]).strip()} if calls else message

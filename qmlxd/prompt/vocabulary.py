@@ -1,0 +1,146 @@
+"""Text to tokens and back, with users' text kept from becoming control tokens.
+
+Before a message goes into the chat template, each control token in it is broken by a lone
+surrogate, which no parsed request can hold. The template cannot see it, and `encode` spells it out.
+"""
+
+import copy
+import re
+import threading
+from collections import OrderedDict
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from qmlxd.dialect import Dialect
+from qmlxd.units import MiB
+
+Tokens = NDArray[np.uint32]
+AS_TEXT = "\udc00"  # inside a control token that must be spelled out
+AS_TOKEN = "\udc01"  # inside one that is only hidden from the template
+_TOOL_MARKERS = ("<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>")
+_MEMO_BYTES = 16 * MiB
+
+# A byte-level vocabulary writes printable bytes as themselves, and the others from U+0100 on.
+_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE}
+_BYTE_OF |= {chr(256 + n): byte for n, byte in enumerate(b for b in range(256) if b not in _PRINTABLE)}
+
+
+def _any_of(texts: Iterable[str]) -> str:
+    return "|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)"
+
+
+class Vocabulary:
+    def __init__(self, tokenizer: Any, dialect: Dialect) -> None:
+        self.tokenizer = tokenizer
+        added = {token.content: (number, token) for number, token in tokenizer.added_tokens_decoder.items()}
+        markers = [*dialect.markers, *_TOOL_MARKERS]
+        controls = [
+            text
+            for text, (_, token) in added.items()
+            if len(text) > 1 and (token.special or text in markers or re.fullmatch(r"<[|\uff5c].+[|\uff5c]>", text))
+        ]
+        self._ids = {text: added[text][0] for text in controls}
+        self._control = re.compile(f"({_any_of(controls)})")
+        self._hidden = re.compile(_any_of([*controls, *markers]))
+        self._own = {*dialect.markers, *(part for part in self._control.findall(" ".join(dialect.markers)))}
+        # Text between two of these tokenises on its own, so it can be remembered.
+        everything = "\0".join(added)
+        cuts = [
+            text
+            for text in controls
+            if not any((added[text][1].lstrip, added[text][1].normalized, added[text][1].single_word))
+            and everything.count(text) == 1
+        ]
+        self._cut = re.compile(f"(?={_any_of(cuts)})")
+        self._backend = self._plain = getattr(tokenizer, "backend_tokenizer", None)
+        if self._backend:
+            self._backend.no_truncation()
+            self._backend.no_padding()
+            self._plain = copy.deepcopy(self._backend)
+            self._plain.add_special_tokens(controls)
+            self._plain.encode_special_tokens = True
+        self._memo: OrderedDict[str, Tokens] = OrderedDict()
+        self._memo_bytes = 0
+        self._lock = threading.Lock()
+        self._primer = self._encode_all(["a"], plain=False)[0][-1]
+        self._bytes: dict[int, bytes] = {}
+
+    def escape(self, value: Any, assistant: bool = False) -> Any:
+        """Break the control tokens in every string of a JSON value. A model's own markers stay tokens."""
+        if isinstance(value, str):
+            own = self._own if assistant else ()
+            return self._hidden.sub(lambda m: m[0][0] + (AS_TOKEN if m[0] in own else AS_TEXT) + m[0][1:], value)
+        if isinstance(value, dict):
+            return {self.escape(key, assistant): self.escape(item, assistant) for key, item in value.items()}
+        return [self.escape(item, assistant) for item in value] if isinstance(value, list) else value
+
+    def encode(self, text: str) -> Tokens:
+        pieces = [piece for piece in self._cut.split(text.replace(AS_TOKEN, "")) if piece]
+        with self._lock:
+            known = {piece: self._memo[piece] for piece in pieces if piece in self._memo}
+        new = [piece for piece in dict.fromkeys(pieces) if piece not in known]
+        whole = [piece for piece in new if AS_TEXT not in piece]
+        for piece, ids in zip(whole, self._encode_all(whole, plain=False), strict=True):
+            known[piece] = np.array(ids, np.uint32)
+        known |= {piece: self._spell_out(piece) for piece in new if AS_TEXT in piece}
+        self._remember(known)
+        return np.concatenate([np.empty(0, np.uint32), *(known[piece] for piece in pieces)])
+
+    def encode_raw(self, text: str) -> Tokens:
+        """A prompt that takes no template: every special token is parsed, and a BOS is added if the model has one."""
+        tokens, bos = self.encode(text), self.tokenizer.bos_token_id
+        if self.tokenizer.encode("a")[0] == bos and bos not in tokens[:1]:
+            return np.concatenate([np.array([bos], np.uint32), tokens])
+        return tokens
+
+    def token_bytes(self, token: int) -> bytes:
+        """What a token adds to the text. It may be part of a character."""
+        if (known := self._bytes.get(token)) is not None:
+            return known
+        text = self._decode([self._primer, token]).removeprefix(self._decode([self._primer]))
+        data = text.encode()
+        if "\ufffd" in text:
+            piece = self.tokenizer.convert_ids_to_tokens(token)
+            if re.fullmatch("<0x[0-9A-F]{2}>", piece):
+                data = bytes.fromhex(piece[3:5])
+            elif all(character in _BYTE_OF for character in piece):
+                data = bytes(map(_BYTE_OF.__getitem__, piece))
+        self._bytes[token] = data
+        return data
+
+    def decode(self, tokens: Tokens) -> str:
+        return b"".join(map(self.token_bytes, tokens.tolist())).decode(errors="replace")
+
+    def _decode(self, tokens: list[int]) -> str:
+        return str((self._backend or self.tokenizer).decode(tokens, skip_special_tokens=False))
+
+    def _encode_all(self, texts: list[str], plain: bool) -> list[list[int]]:
+        if backend := self._plain if plain else self._backend:  # a batch call releases the GIL
+            return [each.ids for each in backend.encode_batch_fast(texts, add_special_tokens=False)]
+        return [self.tokenizer.encode(text, add_special_tokens=False, split_special_tokens=plain) for text in texts]
+
+    def _spell_out(self, piece: str) -> Tokens:
+        parts = self._control.split(piece)
+        texts = self._encode_all([part.replace(AS_TEXT, "") for part in parts[::2]], plain=True)
+        ids = texts[0]
+        for control, text in zip(parts[1::2], texts[1:], strict=True):
+            ids += [self._ids[control], *text]
+        return np.array(ids, np.uint32)
+
+    def _remember(self, pieces: dict[str, Tokens]) -> None:
+        def cost(piece: str, tokens: Tokens) -> int:
+            return len(piece) + tokens.nbytes + 300
+
+        with self._lock:
+            for piece, tokens in pieces.items():
+                if piece in self._memo:
+                    self._memo.move_to_end(piece)
+                elif cost(piece, tokens) < _MEMO_BYTES // 4:
+                    self._memo[piece] = tokens
+                    self._memo_bytes += cost(piece, tokens)
+            while self._memo_bytes > _MEMO_BYTES:
+                self._memo_bytes -= cost(*self._memo.popitem(last=False))

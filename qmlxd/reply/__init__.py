@@ -1,0 +1,1 @@
+"""Generated text to reasoning, answer and tool-call events."""

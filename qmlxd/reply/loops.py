@@ -1,0 +1,29 @@
+"""Notice when generation has fallen into an exact cycle.
+
+Similar lines are no cycle: one token that differs starts the count again. The answer gets more
+rope than the reasoning, and a tool's argument more still, because identical rows do occur there.
+"""
+
+from typing import Literal
+
+import numpy as np
+
+Place = Literal["reasoning", "answer", "call"]
+LONGEST_CYCLE = 1024
+# A loop is at least this many repeats, which together are at least this many tokens.
+LIMITS: dict[Place, tuple[int, int]] = {"reasoning": (4, 256), "answer": (6, 768), "call": (12, 2048)}
+_PERIODS = np.arange(1, LONGEST_CYCLE + 1)
+_RUNS_NEEDED = {place: np.maximum(n * _PERIODS, tokens) - _PERIODS for place, (n, tokens) in LIMITS.items()}
+
+
+class LoopDetector:
+    def __init__(self) -> None:
+        self._recent = np.full(LONGEST_CYCLE, -1)  # the newest first
+        self._runs = np.zeros(LONGEST_CYCLE, int)  # by period: tokens in a row that equal the one a period before
+
+    def add(self, token: int, place: Place) -> bool:
+        self._runs += 1
+        self._runs *= self._recent == token
+        self._recent[1:] = self._recent[:-1]
+        self._recent[0] = token
+        return bool((self._runs >= _RUNS_NEEDED[place]).any())

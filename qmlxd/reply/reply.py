@@ -1,0 +1,140 @@
+"""One reply: tokens in, events out, and what the next token may be. It holds no device state, so it can pause."""
+
+import codecs
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from qmlxd import jsontext
+from qmlxd.dialect import Dialect
+from qmlxd.events import Arguments, CallStart, Finish, Part, Reasoning, Text, merged
+from qmlxd.reply.grammar import Grammar
+from qmlxd.reply.loops import LoopDetector, Place
+from qmlxd.reply.parser import Parser
+from qmlxd.reply.steer import Steer
+from qmlxd.request import Call, Message
+
+
+@dataclass(frozen=True)
+class Spelling:
+    """The tokens that a reply needs to know."""
+
+    dialect: Dialect
+    token_bytes: Callable[[int], bytes]
+    newline: list[int]
+    closing: list[int]  # the end of a think block, and the blank line after it
+    think_start: int | None
+    call_start: int | None
+
+    @staticmethod
+    def of(dialect: Dialect, encode: Callable[[str], list[int]], token_bytes: Callable[[int], bytes]) -> "Spelling":
+        think, call = encode(dialect.think_start), encode(dialect.call_start)
+        closing = encode(dialect.think_end + "\n\n")
+        newline = encode(dialect.think_end + "\n")[-1:]  # alone, it might get a leading space
+        first = think[0] if think else None
+        return Spelling(dialect, token_bytes, newline, closing, first, call[0] if len(call) == 1 else None)
+
+
+class Reply:
+    def __init__(
+        self,
+        spelling: Spelling,
+        parser: Parser,
+        limit: int,
+        grammar: Grammar | None,
+        budget: int | None,
+        no_calls: bool,
+    ) -> None:
+        self._spelling, self.parser, self._grammar = spelling, parser, grammar
+        self.limit, self._budget, self._no_calls = limit, budget, no_calls
+        self.finish: Finish | None = None
+        self.looped = False
+        self.generated = self.reasoning_tokens = 0
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._parts: list[Part] = []
+        self._loops = LoopDetector()
+        self._forced: deque[int] = deque()
+        self._at_line_start = True
+        self._steer = Steer()
+
+    def steer(self) -> Steer:
+        self._steer = self._next_steer()
+        return self._steer
+
+    def _next_steer(self) -> Steer:
+        spelling, parser = self._spelling, self.parser
+        if parser.in_reasoning and not self._forced and self._budget is not None:
+            self._forced.extend(self._closing() if self.reasoning_tokens >= self._budget else ())
+        if self._forced:
+            return Steer(forced=self._forced[0])
+        if parser.in_reasoning:
+            # The turn may not end before the answer, unless the think block ends in a call.
+            if parser.would_end_in_calls():
+                return Steer()
+            return Steer(unwanted=spelling.dialect.eos, instead=self._closing()[0])
+        if self._grammar:
+            mask = self._grammar.mask()
+            if parser.may_think and not self.generated and spelling.think_start is not None:
+                mask[spelling.think_start // 8] |= 1 << spelling.think_start % 8
+            return Steer(mask=mask)
+        return Steer(banned=spelling.call_start if self._no_calls else None)
+
+    def _closing(self) -> list[int]:
+        return ([] if self._at_line_start else self._spelling.newline) + self._spelling.closing
+
+    def add(self, token: int, swapped: bool) -> list[Part]:
+        """Take the token that was drawn under the last steer. `swapped`: it stands for an unwanted one."""
+        self.generated += 1
+        if swapped:
+            self._forced.extend(self._closing())
+        if self._forced:
+            self._forced.popleft()
+        if token in self._spelling.dialect.eos:
+            return self._keep(self._end(cut=False))
+        if self._grammar and self._steer.mask is not None and not self._opens_think_block(token):
+            self._grammar.advance(token)
+        data, was_reasoning = self._spelling.token_bytes(token), self.parser.in_reasoning
+        self._at_line_start = data.endswith(b"\n")
+        parts = self.parser.feed(self._decoder.decode(data))
+        self.reasoning_tokens += was_reasoning or self.parser.in_reasoning
+        if was_reasoning != self.parser.in_reasoning:
+            self._loops = LoopDetector()
+        place: Place = "reasoning" if self.parser.in_reasoning else "call" if self.parser.in_call else "answer"
+        looping = not self._forced and self._loops.add(token, place)
+        self.looped |= looping
+        if self.parser.done:
+            self.finish = "tool_calls" if self.parser.calls else "stop"
+        elif self.generated >= self.limit or (looping and place != "reasoning"):
+            parts += self._end(cut=True)
+        elif looping:
+            self._forced.extend(self._closing())
+        return self._keep(parts)
+
+    def _opens_think_block(self, token: int) -> bool:
+        return self.generated == 1 and self.parser.may_think and token == self._spelling.think_start
+
+    def _end(self, cut: bool) -> list[Part]:
+        parts = self.parser.feed(self._decoder.decode(b"", final=True)) + self.parser.finish(cut)
+        if (cut and not self.parser.done) or self.parser.unfinished_call:
+            self.finish = "length"
+        else:
+            self.finish = "tool_calls" if self.parser.calls else "stop"
+        return parts
+
+    def _keep(self, parts: list[Part]) -> list[Part]:
+        self._parts += parts
+        return parts
+
+    def message(self) -> Message:
+        """The reply as a client will send it back."""
+        message = Message("assistant")
+        for part in merged(self._parts):
+            if isinstance(part, Reasoning):
+                message.reasoning += part.text
+            elif isinstance(part, Text):
+                message.text += part.text
+            elif isinstance(part, CallStart):
+                message.calls.append(Call(f"call{len(message.calls):05}", part.name, {}))
+            elif isinstance(part, Arguments):
+                message.calls[-1].arguments = jsontext.arguments(part.text)
+        return message
