@@ -1,0 +1,3 @@
+from qmlxd.cli import main
+
+main()

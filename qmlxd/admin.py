@@ -1,0 +1,102 @@
+"""The routes of the admin socket. Only qmlxctl speaks them; they are no public interface."""
+
+import os
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import anyio
+from starlette.applications import Starlette
+from starlette.requests import Request as HttpRequest
+from starlette.responses import Response
+from starlette.routing import Route
+
+from qmlxd.api.exchange import json_response
+from qmlxd.errors import UserError
+from qmlxd.request import Json
+from qmlxd.store import maintenance
+from qmlxd.telemetry import reports
+
+if TYPE_CHECKING:
+    from qmlxd.daemon import Daemon
+    from qmlxd.service import Service
+
+
+class Admin:
+    def __init__(self, daemon: "Daemon") -> None:
+        self._daemon = daemon
+
+    @property
+    def _service(self) -> "Service":
+        if not self._daemon.service:
+            raise UserError("the model is still loading; try again when `qmlxctl status` says ready")
+        return self._daemon.service
+
+    def status(self) -> Json:
+        daemon, service, settings = self._daemon, self._daemon.service, self._daemon.settings
+        store = service.store if service else None
+        cache = {
+            "folder": str(daemon.folder.root),
+            "bytes": store and store.size,
+            "max_bytes": settings.cache_max_bytes,
+            "queued_bytes": store and store.writer.size,
+            "written_today_bytes": store and store.writer.written_today,
+            "precision": settings.kv_precision,
+            "error": store and store.writer.error,
+        }
+        return {
+            "state": daemon.state,
+            "pid": os.getpid(),
+            "busy": bool(service and service.worker.busy),
+            "model": settings.model_name,
+            "host": settings.host,
+            "port": daemon.port,
+            "api_key": bool(settings.api_key),
+            "context": service and service.engine.plan.context,
+            "memory": service and service.engine.describe() | service.engine.memory(),
+            "cache": cache,
+            **reports.activity(daemon.ledger),
+        }
+
+    def sessions(self) -> Json:
+        stored = maintenance.sessions(self._daemon.service.store) if self._daemon.service else {}
+        return {"sessions": reports.sessions(self._daemon.ledger, stored)}
+
+    def why(self, id: str | None = None) -> Json:
+        return reports.why(self._daemon.ledger, id)
+
+    def cancel(self, id: str) -> Json:
+        request_id = reports.pick(list(self._daemon.ledger.open_requests.values()), id).id
+        return {"id": request_id, "cancelled": self._service.cancel(request_id)}
+
+    def check(self) -> Json:
+        return self._service.check_restore()
+
+    def cache(self, action: str, arguments: list[Any]) -> Json:
+        with self._daemon.maintaining:
+            result = maintenance.Maintenance(self._daemon.folder, self._service.store).run(action, arguments)
+        if action in ("forget", "clear"):
+            self._daemon.ledger.forget(next(iter(arguments), None))
+        return result
+
+    def app(self) -> Starlette:
+        def route(command: Callable[..., Json]) -> Route:
+            async def handle(http: HttpRequest) -> Response:
+                arguments, own_thread = await http.json(), anyio.CapacityLimiter(1)
+                try:
+                    return json_response(
+                        await anyio.to_thread.run_sync(lambda: command(**arguments), limiter=own_thread)
+                    )
+                except (UserError, OSError) as error:
+                    return json_response({"error": str(error)}, 400)
+
+            return Route(f"/{command.__name__}", handle, methods=["POST"])
+
+        commands: list[Callable[..., Json]] = [
+            self.status,
+            self.sessions,
+            self.why,
+            self.cancel,
+            self.check,
+            self.cache,
+        ]
+        return Starlette(routes=[route(command) for command in commands])

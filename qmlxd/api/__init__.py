@@ -1,0 +1,1 @@
+"""Each wire protocol, to and from the one request type and the one event stream."""

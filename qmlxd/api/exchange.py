@@ -1,0 +1,150 @@
+"""One generation over HTTP: submit it, relay its events, and stop it when the client hangs up."""
+
+import asyncio
+import time
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import anyio
+import msgspec
+from starlette.requests import Request as HttpRequest
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from qmlxd.api import body
+from qmlxd.api.backend import Backend
+from qmlxd.api.protocol import Adapter
+from qmlxd.errors import RequestError
+from qmlxd.events import Done, Event, Failed, merged
+
+KEEP_ALIVE_SECONDS = 2.0
+MAX_OPEN = 1024
+_FLUSH_SECONDS = 0.02  # tokens that come faster share a frame, which leaves the interpreter to the worker
+_SSE_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
+
+
+def json_response(data: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:
+    return Response(msgspec.json.encode(data), status, headers, "application/json")
+
+
+class _Inbox:
+    """Events from the worker's thread. It never blocks the worker, and the output limit bounds it."""
+
+    def __init__(self) -> None:
+        self._loop, self._wake = asyncio.get_running_loop(), asyncio.Event()
+        self._events: deque[Event] = deque()
+        self._urgent = True
+        self.ended = False
+
+    def put(self, events: list[Event]) -> None:
+        self._events.extend(events)
+        if self._urgent or isinstance(events[-1], Done | Failed):
+            self._urgent = False
+            with suppress(RuntimeError):  # the loop has closed
+                self._loop.call_soon_threadsafe(self._wake.set)
+
+    async def take(self, seconds: float | None, gather: float = 0) -> list[Event]:
+        """What has come, after `gather` seconds or at the end; else the next to come within `seconds`."""
+        if gather:
+            await self._wait(gather)
+        self._urgent = True
+        if not self._events:
+            await self._wait(seconds)
+        self._urgent = False
+        events = [self._events.popleft() for _ in range(len(self._events))]
+        self.ended = bool(events) and isinstance(events[-1], Done | Failed)
+        return events
+
+    async def _wait(self, seconds: float | None) -> None:
+        timer = self._loop.call_later(seconds, self._wake.set) if seconds else None
+        await self._wake.wait()
+        self._wake.clear()
+        if timer:
+            timer.cancel()
+
+
+class Generate:
+    """The ASGI app behind each of the generating routes."""
+
+    def __init__(self, backend: Backend, model: str, adapter_for: Callable[[str], type[Adapter]]) -> None:
+        self._backend, self._model, self._adapter_for = backend, model, adapter_for
+        self._open = 0
+
+    async def read(self, http: HttpRequest) -> Adapter:
+        data, kind = await body.receive(http), self._adapter_for(http.url.path)
+
+        def translate() -> Adapter:
+            return kind(body.parse(data), self._model)
+
+        return translate() if len(data) < 2**16 else await anyio.to_thread.run_sync(translate)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if self._open >= MAX_OPEN:
+            raise RequestError(f"more than {MAX_OPEN} requests are open", status=429, code="too_many_requests")
+        self._open += 1
+        try:
+            await self._serve(HttpRequest(scope, receive), send)
+        finally:
+            self._open -= 1
+
+    async def _serve(self, http: HttpRequest, send: Send) -> None:
+        arrived, inbox = time.monotonic(), _Inbox()
+        adapter = await self.read(http)
+        adapter.request.session = body.session_name(http.headers, adapter.request.session)
+        adapter.accepted = await self._backend.submit(adapter.request, adapter.id, arrived, inbox.put)
+        try:
+            async with anyio.create_task_group() as tasks:
+
+                async def watch() -> None:  # Starlette would notice a hang-up only while streaming
+                    while (await http.receive())["type"] != "http.disconnect":
+                        pass
+                    tasks.cancel_scope.cancel()
+
+                tasks.start_soon(watch)
+                await (_stream if adapter.stream else _answer)(adapter, inbox, http, send)
+                tasks.cancel_scope.cancel()
+        finally:
+            if not inbox.ended:
+                with anyio.CancelScope(shield=True):
+                    await self._backend.cancel(adapter.id)
+
+
+async def _stream(adapter: Adapter, inbox: _Inbox, http: HttpRequest, send: Send) -> None:
+    await send(
+        {
+            "type": "http.response.start",
+            "status": 200,
+            "headers": [*_SSE_HEADERS, (b"x-request-id", adapter.id.encode())],
+        }
+    )
+    frames, gather, last_sent = list(adapter.opening()), 0.0, time.monotonic()
+    while True:
+        if frames:
+            await send({"type": "http.response.body", "body": b"".join(frames), "more_body": True})
+            last_sent = time.monotonic()
+        if inbox.ended:
+            break
+        events = await inbox.take(KEEP_ALIVE_SECONDS, gather)
+        frames = [frame for event in merged(events) for frame in adapter.frames(event)]
+        gather = _FLUSH_SECONDS if frames else 0
+        if not frames and time.monotonic() - last_sent >= 0.9 * KEEP_ALIVE_SECONDS:
+            frames = list(adapter.keep_alive())
+    await send({"type": "http.response.body", "body": b""})
+
+
+async def _answer(adapter: Adapter, inbox: _Inbox, http: HttpRequest, send: Send) -> None:
+    events: list[Event] = []
+    while not inbox.ended:
+        events += await inbox.take(None, gather=1)
+    headers = {"x-request-id": adapter.id}
+    if isinstance(last := events[-1], Failed):
+        response = json_response(adapter.error(last.error), last.error.status, headers)
+    else:
+
+        def render() -> Response:
+            return json_response(adapter.whole(merged(events)), 200, headers)
+
+        response = render() if len(events) < 1000 else await anyio.to_thread.run_sync(render)
+    await response(http.scope, http.receive, send)

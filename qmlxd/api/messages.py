@@ -1,0 +1,248 @@
+"""Anthropic's /v1/messages."""
+
+import time
+from collections.abc import Iterable, Iterator
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct
+
+from qmlxd import jsontext
+from qmlxd.api import protocol
+from qmlxd.api.protocol import Adapter, Body, Format, Part, frame
+from qmlxd.errors import RequestError
+from qmlxd.events import Arguments, CallStart, Done, Event, Failed, Reasoning, Text, Usage
+from qmlxd.request import Call, Json, Message, Tool, ToolChoice
+
+_BILLING = "x-anthropic-billing-header:"  # Claude Code's first system block, which changes between requests
+_SIGNATURE = "qmlxd"  # pi turns a thinking block with no signature into plain text
+_PINGS_SUFFICE_SECONDS = 120  # Claude Code gives up after 600 s of nothing but pings
+_HOSTED_BLOCKS = ("redacted_thinking", "server_tool_use", "mcp_tool_use")
+_ERRORS = {401: "authentication_error", 403: "permission_error", 404: "not_found_error", 413: "request_too_large"}
+_ERRORS |= {429: "rate_limit_error", 500: "api_error", 503: "overloaded_error"}
+
+
+class _Block(Part):
+    thinking: str | None = None
+    id: str | None = None
+    name: str | None = None
+    input: Any = None
+    tool_use_id: str | None = None
+    tool_name: str | None = None
+    content: Any = None
+    source: Any = None
+
+
+class _Message(Struct):
+    role: Literal["user", "assistant", "system", "developer"]
+    content: str | list[_Block] = ""
+
+
+class _Tool(Struct):
+    name: str = ""
+    type: str | None = None
+    description: str | None = None
+    input_schema: Json | None = None
+    defer_loading: bool | None = None
+
+
+class _Choice(Struct):
+    type: Literal["auto", "any", "tool", "none"] = "auto"
+    name: str = ""
+    disable_parallel_tool_use: bool | None = None
+
+    def translate(self) -> ToolChoice:
+        if self.type == "tool":
+            return ToolChoice("required", [self.name], False)
+        return ToolChoice("required" if self.type == "any" else self.type, [], not self.disable_parallel_tool_use)
+
+
+class _Output(Struct):
+    effort: str | None = None
+    format: Format | None = None
+
+
+class _Body(Body):
+    messages: Annotated[list[_Message], Meta(min_length=1)]
+    system: str | list[Part] | None = None
+    tools: list[_Tool] | None = None
+    tool_choice: _Choice | None = None
+    max_tokens: protocol.Limit | None = None
+    stop_sequences: protocol.Stops | None = None
+    output_config: _Output | None = None
+    output_format: Format | None = None
+    metadata: Json | None = None
+
+
+def _blocks(content: str | list[_Block]) -> list[_Block]:
+    return [_Block(text=content)] if isinstance(content, str) else content
+
+
+def _text(block: _Block, tools: dict[str, Tool]) -> str:
+    if block.type == "tool_reference":  # a deferred tool is shown where it was found, not in the head
+        tool = tools.get(block.tool_name or "")
+        return jsontext.dumps(tool.spec()) if tool else f"[tool {block.tool_name}]"
+    if isinstance(block.source, dict) and block.source.get("type") == "text":
+        return str(block.source.get("data", ""))
+    return "" if block.type in _HOSTED_BLOCKS or block.type.endswith("_tool_result") else block.as_text()
+
+
+def _translate(wire: _Message, index: int, tools: dict[str, Tool]) -> Iterator[Message]:
+    message, texts, results = Message("system" if wire.role == "developer" else wire.role, index=index), [], 0
+    for block in _blocks(wire.content):
+        if block.type == "thinking":
+            message.reasoning += block.thinking or ""
+        elif block.type == "tool_use" and wire.role == "assistant":
+            message.calls.append(Call(block.id or "", block.name or "", jsontext.arguments(block.input)))
+        elif block.type == "tool_result":
+            content = [{"text": block.content}] if isinstance(block.content, str) else block.content or []
+            inner = protocol.convert(content, list[_Block], f"messages[{index}].content")
+            text = protocol.join([_text(each, tools) for each in inner])
+            results += 1
+            yield Message("tool", text, call_id=block.tool_use_id or "", index=index)
+        else:
+            texts.append(_text(block, tools))
+    message.text = protocol.join(texts, message.role == "system")
+    if message.text or not results:
+        yield message
+
+
+class Messages(Adapter):
+    id_prefix = "msg_"
+
+    def read(self, body: Json) -> None:
+        protocol.refuse_unless(body, {"mcp_servers": (([],), "qmlxd calls no tools itself")})
+        wire = protocol.convert(body, _Body)
+        tools = {
+            tool.name: Tool(tool.name, tool.description or "", tool.input_schema or {}, bool(tool.defer_loading))
+            for tool in wire.tools or []
+            if tool.input_schema is not None or tool.type in (None, "custom")
+        }
+        blocks = [wire.system] if isinstance(wire.system, str) else [part.as_text() for part in wire.system or []]
+        system = [text.partition("\n")[2].lstrip("\n") if text.startswith(_BILLING) else text for text in blocks]
+        messages = [Message("system", protocol.join(system, system=True))]
+        messages += [each for n, message in enumerate(wire.messages) for each in _translate(message, n, tools)]
+        output = wire.output_config or _Output()
+        shape = output.format or wire.output_format
+        self.request = wire.request(
+            messages=messages,
+            continue_last=True,
+            tools=list(tools.values()),
+            tool_choice=(wire.tool_choice or _Choice()).translate(),
+            schema=shape.as_schema("output_config.format") if shape else None,
+            max_tokens=wire.max_tokens,
+            stop=wire.stop_sequences or [],
+        )
+        self.request.thinking.unasked = False
+        self.request.thinking.effort = output.effort or self.request.thinking.effort  # it does not turn thinking on
+        self.request.session = self.request.session or _session(wire.metadata or {})
+        self.stream = bool(wire.stream)
+        self._started = False
+        self._open: str | None = None  # the type of the open block
+        self._index = -1
+
+    @staticmethod
+    def error(error: RequestError) -> Json:
+        kind = _ERRORS.get(error.status, "invalid_request_error")
+        return {"type": "error", "error": {"type": kind, "message": error.message, "code": error.code}}
+
+    def _message(self, content: list[Json], usage: Usage) -> Json:
+        head = {"id": self.id, "type": "message", "role": "assistant", "model": self.model, "content": content}
+        return head | {"stop_reason": None, "stop_sequence": None, "usage": _usage(usage)}
+
+    def _start(self) -> Iterator[bytes]:
+        """Sent with the first event, when the cached tokens are known. `message_delta` has the final count."""
+        if not self._started:
+            self._started = True
+            usage = Usage(self.accepted.prompt_tokens, self.accepted.cached())
+            yield _event("message_start", message=self._message([], usage))
+
+    def _begin(self, block: Json | None) -> Iterator[bytes]:
+        if self._open == "thinking":
+            yield self._delta("signature_delta", signature=_SIGNATURE)
+        if self._open:
+            yield _event("content_block_stop", index=self._index)
+        self._open = block["type"] if block else None
+        if block:
+            self._index += 1
+            yield _event("content_block_start", index=self._index, content_block=block)
+
+    def _delta(self, kind: str, **fields: str) -> bytes:
+        return _event("content_block_delta", index=self._index, delta={"type": kind, **fields})
+
+    def keep_alive(self) -> Iterable[bytes]:
+        yield from self._start()
+        yield _event("ping")
+        if self._open == "thinking" or (not self._open and self.accepted.reasoning_first):
+            yield from self.frames(Reasoning(""))
+        elif self._open == "text" or (not self._open and time.time() - self.created > _PINGS_SUFFICE_SECONDS):
+            yield from self.frames(Text(""))
+        elif self._open:
+            yield from self.frames(Arguments(""))
+
+    def frames(self, event: Event) -> Iterator[bytes]:
+        yield from self._start()
+        match event:
+            case Reasoning(text):
+                if self._open != "thinking":
+                    yield from self._begin({"type": "thinking", "thinking": "", "signature": ""})
+                yield self._delta("thinking_delta", thinking=text)
+            case Text(text):
+                if self._open != "text":
+                    yield from self._begin({"type": "text", "text": ""})
+                yield self._delta("text_delta", text=text)
+            case CallStart(name):
+                yield from self._begin(_tool_use(name))
+            case Arguments(text):
+                yield self._delta("input_json_delta", partial_json=text)
+            case Done():
+                yield from self._begin(None)
+                yield _event("message_delta", delta=_stop(event), usage=_usage(event.usage))
+                yield _event("message_stop")
+            case Failed(error):
+                yield frame(self.error(error), named=True)
+
+    def whole(self, events: list[Event]) -> Json:
+        content: list[Json] = []
+        for event in events:
+            match event:
+                case Reasoning(text):
+                    content.append({"type": "thinking", "thinking": text, "signature": _SIGNATURE})
+                case Text(text):
+                    content.append({"type": "text", "text": text})
+                case CallStart(name):
+                    content.append(_tool_use(name))
+                case Arguments(text):
+                    content[-1]["input"] = jsontext.arguments(text)
+        done = events[-1]
+        assert isinstance(done, Done)
+        return self._message(content, done.usage) | _stop(done)
+
+
+def _session(metadata: Json) -> str | None:
+    """Claude Code's `user_id` is JSON that names its session."""
+    session = jsontext.arguments(metadata.get("user_id")).get("session_id")
+    return session if isinstance(session, str) else None
+
+
+def _event(kind: str, **fields: Any) -> bytes:
+    return frame({"type": kind, **fields}, named=True)
+
+
+def _tool_use(name: str) -> Json:
+    return {"type": "tool_use", "id": protocol.new_id("toolu_"), "name": name, "input": {}}
+
+
+def _stop(done: Done) -> Json:
+    reason = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}[done.finish]
+    stop = done.stop if done.finish == "stop" else None
+    return {"stop_reason": "stop_sequence" if stop else reason, "stop_sequence": stop}
+
+
+def _usage(usage: Usage) -> Json:
+    """Anthropic's `input_tokens` leaves out what was read from the cache."""
+    return {
+        "input_tokens": usage.prompt - usage.cached,
+        "cache_read_input_tokens": usage.cached,
+        "cache_creation_input_tokens": 0,
+        "output_tokens": usage.generated,
+    }

@@ -1,0 +1,175 @@
+"""Wires the parts together: the sockets, the model's thread, signals and the watchdog."""
+
+import asyncio
+import gc
+import logging
+import resource
+import signal
+import socket
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+import anyio
+import structlog
+from hypercorn.asyncio import serve
+from hypercorn.config import Config
+
+from qmlxd import paths, sockets, watchdog
+from qmlxd.admin import Admin
+from qmlxd.api.access import is_loopback
+from qmlxd.api.app import make_app
+from qmlxd.api.backend import Accepted
+from qmlxd.engine.locate import locate
+from qmlxd.errors import RequestError, UserError, one_line
+from qmlxd.events import Event
+from qmlxd.request import Json, Request
+from qmlxd.settings import Settings
+from qmlxd.store.folder import Folder
+from qmlxd.telemetry import reports
+from qmlxd.telemetry.ledger import Ledger
+
+if TYPE_CHECKING:
+    from qmlxd.service import Service
+
+log = structlog.get_logger()
+_STOP_SECONDS = 30  # for the chunk in flight. With the store's flush it stays under launchd's ExitTimeOut.
+
+
+class Daemon:
+    def __init__(self, settings: Settings, notes: Callable[[], None] = lambda: None) -> None:
+        """`notes` logs what would be noise before a failure to start."""
+        self.settings, self._notes = settings, notes
+        self._listener = sockets.listen(settings.host, settings.port)
+        address, self.port = self._listener.getsockname()[:2]
+        self._loopback = is_loopback(address)
+        self.folder = Folder(settings.cache_path)
+        self.ledger = Ledger()
+        self.ledger.metrics.open_requests.set_function(lambda: len(self.ledger.open_requests))
+        self.service: Service | None = None
+        self.state = "loading"
+        self.maintaining = threading.Lock()
+        self._admin = Admin(self)
+        self._failure: BaseException | None = None
+        self._thread = threading.Thread(target=self._own_the_model, name="worker", daemon=True)
+        self._loaded, self._ending, self._closing = asyncio.Event(), asyncio.Event(), asyncio.Event()
+        self._tokenising = anyio.CapacityLimiter(4)
+
+    async def run(self) -> int:
+        """Serve until a signal or a failure. Returns the exit status; raises UserError if it cannot start."""
+        self._loop = asyncio.get_running_loop()
+        for number in (signal.SIGTERM, signal.SIGINT):
+            self._loop.add_signal_handler(number, self._ending.set)
+        admin_listener, admin_path = sockets.listen_admin(self.port)
+        servers = [
+            asyncio.create_task(self._serve(make_app(self, self.settings, self._loopback), self._listener)),
+            asyncio.create_task(self._serve(self._admin.app(), admin_listener)),
+        ]
+        watching = asyncio.create_task(self._watch())
+        self._thread.start()
+        await self._ending.wait()
+        watching.cancel()
+        await self._stop()
+        self._closing.set()
+        await asyncio.wait(servers, timeout=3)
+        admin_path.unlink(missing_ok=True)
+        if isinstance(self._failure, UserError) and not self.service:
+            raise self._failure
+        return 1 if self._failure else 0
+
+    async def _serve(self, app: Any, listener: socket.socket) -> None:
+        config = Config()
+        config.bind, config.backlog = [f"fd://{listener.detach()}"], sockets.BACKLOG
+        config.errorlog = logging.getLogger("hypercorn")
+        config.keep_alive_timeout = 3600  # an agent reuses its connection after a tool that ran for minutes
+        config.keep_alive_max_requests, config.graceful_timeout = 2**62, 1
+        await serve(app, config, shutdown_trigger=self._closing.wait)
+
+    def _own_the_model(self) -> None:
+        try:
+            model = locate(self.settings.model)
+            from qmlxd.service import Service  # importing MLX takes seconds, and /health already answers
+
+            # Importing mlx-lm sets the limit to 2,048, which 1,024 requests and a restore could reach.
+            with suppress(ValueError, OSError):
+                resource.setrlimit(resource.RLIMIT_NOFILE, (4096, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
+            service = Service(self.settings, model, self.folder, self.ledger)
+            gc.freeze()  # or each full collection would walk the model, the tokenizer and the index
+            self._loop.call_soon_threadsafe(self._ready, service)
+            service.worker.run()
+        except BaseException as error:
+            if not isinstance(error, UserError):
+                log.exception("the engine failed")
+            self._failure = error
+            self._loop.call_soon_threadsafe(self._ending.set)
+
+    def _ready(self, service: "Service") -> None:
+        self.service, settings = service, self.settings
+        if self.state != "loading":
+            return
+        self.state = "ready"
+        self._loaded.set()
+        self._notes()
+        with suppress(OSError):
+            paths.start_error_file().unlink(missing_ok=True)
+        if not self._loopback and not settings.api_key:
+            log.warning("listening beyond loopback with no API key: anyone on the network can use the model")
+        host = f"[{settings.host}]" if ":" in settings.host else settings.host
+        log.info("ready", url=f"http://{host}:{self.port}", **service.describe())
+
+    async def _watch(self) -> None:
+        await self._loaded.wait()
+        if self.service:
+            await watchdog.wait_for_stall(self.service.worker, self.settings.stall_seconds)
+            self._failure = TimeoutError(f"it made no progress for {self.settings.stall_seconds:g} s")
+            log.error("the engine stalled", stall_seconds=self.settings.stall_seconds)
+            self._ending.set()
+
+    async def _stop(self) -> None:
+        self.state = "failed" if self._failure else "stopping"
+        self._loaded.set()
+        if not (service := self.service):
+            return
+        if not self._failure:
+            service.worker.close(self._unavailable())
+            await anyio.to_thread.run_sync(self._thread.join, _STOP_SECONDS)
+        service.worker.give_up(self._unavailable())
+        flushed = await anyio.to_thread.run_sync(service.store.close)
+        log.info("stopped", checkpoints_flushed=flushed)
+
+    def _unavailable(self) -> RequestError:
+        if self._failure:
+            return RequestError(f"the engine failed: {one_line(self._failure)}", status=500, code="engine_failed")
+        return RequestError(
+            "the daemon is shutting down; a retry keeps the work done", status=503, code="shutting_down"
+        )
+
+    async def _when_ready(self) -> "Service":
+        """A request is held while the model loads, because some clients give up quickly on a 503."""
+        await self._loaded.wait()
+        if self.state != "ready" or not self.service:
+            raise self._unavailable()
+        return self.service
+
+    async def submit(self, request: Request, id: str, arrived: float, emit: Callable[[list[Event]], None]) -> Accepted:
+        service = await self._when_ready()
+        job = await anyio.to_thread.run_sync(service.submit, request, id, arrived, emit, limiter=self._tokenising)
+        record = job.record
+        return Accepted(record.prompt_tokens, job.prompt.in_reasoning, lambda: record.reused)
+
+    async def count_tokens(self, request: Request) -> int:
+        service = await self._when_ready()
+        return await anyio.to_thread.run_sync(service.count_tokens, request, limiter=self._tokenising)
+
+    async def context(self) -> int:
+        return (await self._when_ready()).engine.plan.context
+
+    async def cancel(self, id: str) -> bool:
+        return self.service is not None and await anyio.to_thread.run_sync(self.service.cancel, id)
+
+    def qmlx_status(self) -> Json:
+        return reports.qmlx_status(self._admin.status(), self.service.worker.steps if self.service else 0)
+
+    def metrics(self) -> bytes:
+        return self.ledger.metrics.render()

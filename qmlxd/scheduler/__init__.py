@@ -1,0 +1,1 @@
+"""Who runs next, and the worker that runs it."""

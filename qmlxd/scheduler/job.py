@@ -1,0 +1,49 @@
+"""A request, ready to run. All that a job needs to go on is here or in the store, so it can pause anywhere."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from qmlxd.errors import RequestError
+from qmlxd.events import Event
+from qmlxd.prompt.builder import Prompt
+from qmlxd.reply.reply import Reply
+from qmlxd.request import Sampling
+from qmlxd.scheduler.marks import Marks
+from qmlxd.store.lease import Lease
+from qmlxd.store.record import Tokens
+from qmlxd.telemetry.ledger import RequestRecord
+
+
+@dataclass(eq=False)
+class Job:
+    record: RequestRecord
+    prompt: Prompt
+    reply: Reply
+    sampling: Sampling
+    logprobs: int | None
+    lease: Lease
+    emit: Callable[[list[Event]], None]  # never blocks
+    marks: Marks = field(default_factory=dict)  # planned at the first restore
+    stopped: RequestError | None = None  # set by whoever wants it ended
+    distrust_cache: bool = False
+    pause_seconds: float = 0  # what its last pause cost
+
+    def __post_init__(self) -> None:
+        self._buffer = np.empty(len(self.prompt.tokens) + self.reply.limit, np.uint32)
+        self._length = len(self.prompt.tokens)
+        self._buffer[: self._length] = self.prompt.tokens
+
+    @property
+    def tokens(self) -> Tokens:
+        """The prompt and what has been generated."""
+        return self._buffer[: self._length]
+
+    @property
+    def generated(self) -> Tokens:
+        return self._buffer[len(self.prompt.tokens) : self._length]
+
+    def append(self, token: int) -> None:
+        self._buffer[self._length] = token
+        self._length += 1

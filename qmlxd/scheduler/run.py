@@ -1,0 +1,185 @@
+"""One stretch of a job on the device: restore, prefill, decode, checkpoint."""
+
+import time
+from typing import NamedTuple
+
+import numpy as np
+import structlog
+
+from qmlxd.engine.cache import Cache
+from qmlxd.engine.engine import Engine
+from qmlxd.engine.sampler import Sampler
+from qmlxd.errors import RequestError
+from qmlxd.events import Event, Logprob
+from qmlxd.prompt.vocabulary import Vocabulary
+from qmlxd.scheduler import marks
+from qmlxd.scheduler.job import Job
+from qmlxd.store import restore
+from qmlxd.store.lease import Found
+from qmlxd.store.record import Tokens
+from qmlxd.store.tree import Match
+from qmlxd.telemetry import misses
+
+log = structlog.get_logger()
+_LOGITS_CHUNK = 16  # the last chunk computes logits for all of its tokens, so it is kept short
+
+
+class Live(NamedTuple):
+    """The cache that the last job left on the device."""
+
+    cache: Cache
+    tokens: Tokens
+    epoch: int
+
+
+class Run:
+    def __init__(self, job: Job, engine: Engine, vocabulary: Vocabulary) -> None:
+        self.job, self._engine, self._vocabulary = job, engine, vocabulary
+        self._sampler = Sampler(job.sampling, job.logprobs)
+        self._saves = not engine.layout.unknown
+        self._found: Found | None = None
+        self._reach = 0
+        self._epoch = job.lease.store.epoch
+        self._inherited = False  # whether the cache holds anything that this run did not compute
+        self.cache = engine.new_cache()
+
+    def restore(self, live: list[Live]) -> None:
+        """Start from the live cache or the deepest checkpoint. Empties `live`, to free it before a read."""
+        job, record, started = self.job, self.job.record, time.monotonic()
+        found, rejected = job.lease.find(job.tokens), False
+        source = "disk"
+        if live and self._continues(live[0], found.position):
+            self.cache, source = live[0].cache, "memory"
+        live.clear()
+        while found.position and not self.cache.position and not job.distrust_cache:
+            restoring = self._engine.restoring(found.position, len(job.tokens))
+            try:
+                restore.read(job.lease.store, found.match.upto(found.position), found.state, restoring)
+                self.cache = restoring.finish()
+                record.loads += 1
+            except restore.RestoreError as error:
+                del restoring
+                record.rejects, rejected = record.rejects + 1, True
+                if not error.retry:
+                    log.warning("cannot read the cache; computing instead", error=str(error))
+                    break
+                found = job.lease.find(job.tokens)
+        job.lease.restored()
+        self._found, self._inherited = found, self.cache.position > 0
+        record.reach(self.cache.position, source)
+        self._plan(found.match, rejected)
+        record.restore_seconds += time.monotonic() - started
+
+    def _continues(self, live: Live, stored: int) -> bool:
+        position, tokens = live.cache.position, self.job.tokens
+        usable = live.epoch == self._epoch and not self.job.distrust_cache and stored <= position < len(tokens)
+        return usable and np.array_equal(tokens[:position], live.tokens)
+
+    def _plan(self, match: Match, rejected: bool) -> None:
+        job, start, sizes = self.job, self.cache.position, self._engine.sizes
+        if not self._saves:
+            return
+        self._reach = job.lease.reach(self._found.position if self._found else 0)
+        fork = job.lease.fork(match, misses.LOOK_AHEAD) if match.length < len(job.prompt.tokens) else None
+        if not job.marks:
+            job.record.miss = misses.explain(
+                job.prompt, start, match.length, fork, job.lease, rejected, self._vocabulary
+            )
+            if job.record.miss:
+                job.record.log_miss()
+            spacing = sizes.spacing if sizes.state else None
+            job.marks = marks.plan_marks(start, job.prompt.tail, job.prompt.prefixes, spacing, self._reach)
+        if fork and sizes.state:
+            marks.add_branch(job.marks, start, match.length, fork.key != job.lease.key, sizes.spacing)
+
+    @property
+    def prefilling(self) -> bool:
+        return self.cache.position < len(self.job.tokens)
+
+    def prefill(self) -> None:
+        """Save if a mark is here, then compute one chunk."""
+        job, position, length = self.job, self.cache.position, len(self.job.tokens)
+        started = time.monotonic()
+        self._save_mark()
+        goal = min((mark for mark in job.marks if position < mark < length), default=length)
+        if goal == length and length - position > _LOGITS_CHUNK:
+            goal = length - 1
+        end = self._engine.plan.chunk_end(position, goal)
+        self._engine.prefill(self.cache, job.tokens[position:end], length, logits=end == length)
+        job.record.compute(position, end, time.monotonic() - started)
+
+    def _save_mark(self) -> None:
+        job, position = self.job, self.cache.position
+        if position in job.marks and position <= self._reach:
+            if job.marks[position] == "turn" and job.prompt.fleeting:
+                job.lease.save(job.tokens, self.cache, "prefix")  # the next user message will land here
+            job.lease.save(job.tokens, self.cache, job.marks[position])
+
+    def decode(self, feed: bool) -> None:
+        """Generate one token. Without `feed` the cache is left one token short, ready for a pause."""
+        job, reply, started = self.job, self.job.reply, time.monotonic()
+        feed = feed and reply.generated + 1 < reply.limit
+        sample = self._engine.step(self.cache, self._sampler, job.generated, reply.steer(), feed)
+        if sample is None:
+            self._start_again()
+            return
+        job.append(sample.token)
+        events = list[Event](reply.add(sample.token, sample.swapped))
+        if job.logprobs is not None:
+            spell = self._vocabulary.token_bytes
+            events.insert(0, Logprob(spell(sample.token), sample.logprob, [(spell(t), p) for t, p in sample.top]))
+        job.record.generate(time.monotonic() - started)
+        if events:
+            job.emit(events)
+
+    def _start_again(self) -> None:
+        """The logits are not numbers. If a checkpoint may be the cause, discard it and compute everything."""
+        job, bad_kv = self.job, self.cache.first_bad_kv() if self._saves else None
+        self.cache = self._engine.new_cache()
+        if not self._inherited or job.distrust_cache or not self._found:
+            raise RequestError("the model's logits are not numbers", status=500, code="nan_logits")
+        job.lease.discard(self._found, bad_kv)
+        job.record.rejects += 1
+        job.record.start_again()
+        job.distrust_cache, job.marks = True, {}
+        found = job.lease.find(job.tokens)
+        self._found = Found(0, found.match, None)
+        self._plan(found.match, rejected=True)
+        self._reach = job.lease.reach(found.position)
+
+    def pause(self) -> bool:
+        """Checkpoint so that another job can run. False if the checkpoint cannot be kept."""
+        job, started = self.job, time.monotonic()
+        if not self._saves or job.distrust_cache:
+            return False
+        self._save_mark()
+        kept = job.lease.pause(job.tokens, self.cache)
+        job.pause_seconds = time.monotonic() - started
+        return kept
+
+    def keep_prefill(self) -> None:
+        job = self.job
+        if self._saves and not len(job.generated) and self.cache.position <= min(job.prompt.tail, self._reach):
+            self._save_mark()
+            job.lease.save(job.tokens, self.cache, "pause")
+
+    def keep_reply(self) -> None:
+        """Save the end of the reply, if the next prompt will hold these very tokens."""
+        job, prompt, position = self.job, self.job.prompt, self.cache.position
+        if not self._saves or position <= prompt.tail or position > self._reach:
+            return
+        ours = job.tokens[prompt.tail : position]
+        if self._engine.sizes.state:
+            if prompt.echo:
+                theirs = prompt.echo(job.reply.message())
+            else:
+                theirs = self._vocabulary.encode(self._vocabulary.decode(job.tokens[prompt.tail :]))
+            if not np.array_equal(ours, theirs[: len(ours)]):
+                return
+        job.lease.save(job.tokens, self.cache, "reply")
+
+    def live(self) -> list[Live]:
+        position = self.cache.position
+        self.cache.logits = None
+        usable = 0 < position <= len(self.job.tokens)
+        return [Live(self.cache, self.job.tokens[:position], self._epoch)] if usable else []

@@ -1,0 +1,53 @@
+"""Check on the user's own model and device that a restored run equals an uninterrupted one."""
+
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+from qmlxd.engine.cache import Cache
+from qmlxd.engine.engine import Engine
+from qmlxd.engine.sampler import Sampler
+from qmlxd.errors import UserError
+from qmlxd.reply.steer import Steer
+from qmlxd.request import Json, Sampling
+from qmlxd.store import restore
+from qmlxd.store.folder import Folder, TreeInfo
+from qmlxd.store.lease import Lease
+from qmlxd.store.record import FORMAT, Tokens
+from qmlxd.store.store import Store
+
+_SAVED, _AFTER = 256, 8
+
+
+def check_restore(engine: Engine) -> Json:
+    """Both runs make the same cuts, so at native precision they should agree exactly."""
+    if engine.layout.unknown:
+        raise UserError("this model is served without checkpoints, so there is no restore to check")
+    tokens = np.random.default_rng(0).integers(0, min(engine.vocab_size, 2000), _SAVED + _AFTER, np.uint32)
+    cache = engine.new_cache()
+    engine.prefill(cache, tokens[:_SAVED], len(tokens), logits=False)
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Folder(Path(scratch))
+        store = Store(folder, folder.choose_tree("0" * 16, bool), TreeInfo(FORMAT, "check", "", []), 0)
+        lease = Lease(store, engine.sizes, ("check", "0" * 16), "")
+        saved = lease.save(tokens, cache, "turn")
+        try:
+            if not (store.close() and saved):
+                raise UserError("the checkpoint could not be saved: the disk is full, or the model's cache holds NaN")
+            found = lease.find(tokens)
+            restoring = engine.restoring(found.position, len(tokens))
+            restore.read(store, found.match, found.state, restoring)
+        finally:
+            folder.close()
+    straight, restored = _top(engine, cache, tokens), _top(engine, restoring.finish(), tokens)
+    difference = max(abs(one - other) for (_, one), (_, other) in zip(straight, restored, strict=True))
+    lossy = any(slot.bits for slot in engine.layout.slots)
+    return {"tokens": len(tokens), "equal": straight == restored, "largest_difference": difference, "lossy": lossy}
+
+
+def _top(engine: Engine, cache: Cache, tokens: Tokens) -> list[tuple[int, float]]:
+    engine.prefill(cache, tokens[_SAVED:], len(tokens), logits=True)
+    if sample := engine.step(cache, Sampler(Sampling(temperature=0), 20), tokens[:0], Steer(), feed=False):
+        return sample.top
+    raise UserError("the model's logits are not numbers")

@@ -1,0 +1,139 @@
+"""A loaded model with its store and its worker: where a request becomes a job."""
+
+import secrets
+from collections.abc import Callable
+from pathlib import Path
+
+import structlog
+import xxhash
+
+from qmlxd.engine.engine import Engine
+from qmlxd.engine.locate import fingerprint
+from qmlxd.engine.text import load_text
+from qmlxd.errors import RequestError
+from qmlxd.events import Event
+from qmlxd.prompt.builder import Builder, Prompt
+from qmlxd.prompt.template import Template
+from qmlxd.prompt.vocabulary import Vocabulary
+from qmlxd.reply.grammar import Grammars
+from qmlxd.reply.parser import Parser
+from qmlxd.reply.reply import Reply, Spelling
+from qmlxd.request import Json, Request, Sampling
+from qmlxd.scheduler.job import Job
+from qmlxd.scheduler.selfcheck import check_restore
+from qmlxd.scheduler.worker import Worker
+from qmlxd.settings import Settings
+from qmlxd.store.folder import Folder, TreeInfo
+from qmlxd.store.lease import Lease
+from qmlxd.store.record import FORMAT
+from qmlxd.store.store import Store
+from qmlxd.telemetry.ledger import Ledger, RequestRecord
+from qmlxd.units import format_bytes
+
+log = structlog.get_logger()
+
+
+class Service:
+    def __init__(self, settings: Settings, model: Path, folder: Folder, ledger: Ledger) -> None:
+        """Call this on the thread that will run the worker."""
+        text = load_text(model)
+        self.engine = engine = Engine(model, settings)
+        log.info("loading", model=settings.model, weights=format_bytes(engine.geometry.weight_bytes))
+        engine.load()
+        self.dialect = dialect = text.dialect
+        vocabulary = Vocabulary(text.tokenizer, dialect)
+        template = Template(text.render, str(text.tokenizer.chat_template)) if text.render else None
+        self.builder = Builder(vocabulary, template, dialect, settings)
+        self._grammars = Grammars(text.tokenizer, engine.vocab_size, dialect)
+        self._spelling = Spelling.of(dialect, lambda text: vocabulary.encode(text).tolist(), vocabulary.token_bytes)
+        self._defaults = Sampling(
+            temperature=settings.default_temperature,
+            top_p=settings.default_top_p,
+            top_k=settings.default_top_k,
+            repetition_penalty=settings.default_repetition_penalty,
+        ).over(text.defaults)
+
+        parts = f"{FORMAT} {fingerprint(model, folder.root / 'weights.json')} {engine.dtype} {settings.kv_precision}"
+        tree = folder.choose_tree(xxhash.xxh3_64_hexdigest(parts.encode()), engine.agrees)
+        info = TreeInfo(FORMAT, settings.model, settings.kv_precision, engine.probe)
+        self.store = Store(folder, tree, info, settings.cache_max_bytes, engine.plan.queue_bytes)
+        self.store.on_evict = ledger.metrics.evictions.inc
+        self.store.writer.on_write = ledger.metrics.count_write
+        ledger.metrics.cache_bytes.set_function(lambda: self.store.size)
+        self.worker = Worker(engine, vocabulary, self.store, ledger)
+        self._warn(template)
+        engine.warm_up(self._defaults)
+
+    def _warn(self, template: Template | None) -> None:
+        engine = self.engine
+        if engine.layout.unknown:
+            log.warning("unknown cache type; serving without checkpoints", types=sorted(engine.layout.unknown))
+        if not engine.plan.fits:
+            needs, has = format_bytes(engine.plan.peak_bytes), format_bytes(engine.working_set)
+            log.warning("the model and its context may not fit in memory", needs=needs, working_set=has)
+        if template and not template.shows_tools:
+            log.info("this model's chat template has no place for tools, so the model will not see them")
+
+    def describe(self) -> Json:
+        plan = self.engine.plan
+        return {
+            "context": plan.context,
+            "prefill_chunk": plan.largest_chunk,
+            "device": self.engine.describe()["device"],
+            "append_only_prompts": self.builder.append_only,
+            "cache": str(self.store.folder.root),
+            "cache_size": format_bytes(self.store.size),
+        }
+
+    def cancel(self, request_id: str) -> bool:
+        if job := self.worker.find(request_id):
+            self.worker.stop(job, RequestError("the request was cancelled", status=499, code="cancelled"))
+        return job is not None
+
+    def check_restore(self) -> Json:
+        return self.worker.call(lambda: check_restore(self.engine)).result()
+
+    def count_tokens(self, request: Request) -> int:
+        return len(self.builder.build(request, self.store.known_orders).tokens)
+
+    def submit(self, request: Request, request_id: str, arrived: float, emit: Callable[[list[Event]], None]) -> Job:
+        """Check a request and queue it. This tokenises, so keep it off the event loop."""
+        self._check_token_ids(request)
+        prompt = self.builder.build(request, self.store.known_orders)
+        length, context = len(prompt.tokens), self.engine.plan.context
+        if length > context:
+            raise RequestError(
+                f"prompt is too long: {length} tokens > {context} maximum", code="context_length_exceeded"
+            )
+        reply = self._reply(request, prompt, max(min(request.max_tokens or context, context - length), 1))
+        session = request.session or f"lineage-{prompt.lineage[:8]}"
+        record = RequestRecord(request_id, session, length, reply.limit, arrived)
+        sampling = request.sampling.over(self._defaults).over(Sampling(seed=secrets.randbits(63)))
+        lease = Lease(self.store, self.engine.sizes, (session, prompt.lineage), prompt.order)
+        job = Job(record, prompt, reply, sampling, request.logprobs, lease, emit)
+        self.worker.submit(job)
+        return job
+
+    def _check_token_ids(self, request: Request) -> None:
+        size = self.engine.vocab_size
+        raw = request.raw if isinstance(request.raw, list) else []
+        for field, tokens in (("logit_bias", request.sampling.logit_bias or {}), ("prompt", raw)):
+            if bad := [token for token in tokens if not 0 <= token < size]:
+                raise RequestError(
+                    f"`{field}` holds token {bad[0]}; this model's run from 0 to {size - 1}", param=field
+                )
+
+    def _reply(self, request: Request, prompt: Prompt, limit: int) -> Reply:
+        grammar, choice = self._grammars.compile(request), request.tool_choice
+        may_call = choice.mode == "required" or (choice.mode == "auto" and self.dialect.calls != "none")
+        parser = Parser(
+            self.dialect,
+            request.tools if may_call else [],
+            request.stop,
+            in_reasoning=prompt.in_reasoning,
+            may_think=prompt.may_think,
+            continued=prompt.continued,
+            one_call=not choice.parallel,
+            calls_in_reasoning=grammar is None,
+        )
+        return Reply(self._spelling, parser, limit, grammar, request.thinking.budget, choice.mode == "none")

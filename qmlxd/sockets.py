@@ -1,0 +1,51 @@
+"""The daemon's listening sockets, opened before the model loads so that a clash is reported at once."""
+
+import errno
+import os
+import socket
+from contextlib import suppress
+from pathlib import Path
+
+from qmlxd import paths
+from qmlxd.errors import UserError
+
+BACKLOG = 2048
+
+
+def listen(host: str, port: int) -> socket.socket:
+    try:
+        addresses = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
+        family, _, _, _, address = min(addresses, key=lambda each: each[0] != socket.AF_INET)
+        listener = socket.create_server(address, family=family, backlog=BACKLOG)
+    except (OSError, UnicodeError) as error:
+        if getattr(error, "errno", None) == errno.EADDRINUSE:
+            raise UserError(f"port {port} on {host} is already in use; stop what holds it, or set --port") from error
+        raise UserError(f"cannot listen on {host}:{port}: {error}") from error
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+def answers(path: Path) -> bool:
+    with socket.socket(socket.AF_UNIX) as probe:
+        probe.settimeout(1)
+        return probe.connect_ex(str(path)) == 0
+
+
+def listen_admin(port: int) -> tuple[socket.socket, Path]:
+    """A Unix socket that only its owner can open. Each daemon's is named after its port."""
+    folder = paths.socket_dir()
+    path = folder / f"admin-{port}.sock"
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        folder.chmod(0o700)
+        for old in folder.glob("admin-*.sock"):
+            with suppress(OSError):
+                if old == path or not answers(old):
+                    old.unlink()
+        listener = socket.socket(socket.AF_UNIX)
+        listener.bind(os.fspath(path))
+        listener.listen()
+        path.chmod(0o600)
+    except OSError as error:
+        raise UserError(f"cannot open the admin socket {path}: {error.strerror}") from error
+    return listener, path

@@ -1,0 +1,1 @@
+"""The log, metrics, request records and miss reports."""

@@ -1,0 +1,62 @@
+"""The log: readable on a terminal, JSON otherwise, and JSON in a file that rotates."""
+
+import logging
+import logging.handlers
+import queue
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+import structlog
+
+from qmlxd.units import MiB
+
+
+class _Queued(logging.handlers.QueueHandler):
+    """Lines are written by another thread, and dropped if it falls far behind: a log must not block a request."""
+
+    def prepare(self, record: logging.LogRecord) -> logging.LogRecord:
+        return record
+
+    def enqueue(self, record: logging.LogRecord) -> None:
+        with suppress(queue.Full):
+            self.queue.put_nowait(record)
+
+
+def configure(file: Path | None, to_stderr: bool = True) -> Callable[[], None]:
+    """Returns a function that writes out what is still queued."""
+    common: list[structlog.typing.Processor] = [
+        structlog.stdlib.add_log_level,
+        structlog.processors.TimeStamper("iso"),
+        structlog.processors.format_exc_info,
+    ]
+    as_json = structlog.processors.JSONRenderer()
+    for_people = structlog.dev.ConsoleRenderer(repr_native_str=True, sort_keys=False, pad_event_to=0)
+    outputs: list[tuple[logging.Handler, structlog.typing.Processor]] = []
+    if to_stderr:
+        outputs.append((logging.StreamHandler(), for_people if sys.stderr.isatty() else as_json))
+    if file:
+        with suppress(OSError):  # a daemon without its log file is better than none
+            file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            outputs.append((logging.handlers.RotatingFileHandler(file, maxBytes=10 * MiB, backupCount=3), as_json))
+    for handler, renderer in outputs:
+        handler.setFormatter(structlog.stdlib.ProcessorFormatter(processor=renderer, foreign_pre_chain=common))
+    lines = queue.Queue[logging.LogRecord](10_000)
+    listener = logging.handlers.QueueListener(lines, *(handler for handler, _ in outputs))
+    listener.start()
+    logging.raiseExceptions = False
+    logging.basicConfig(handlers=[_Queued(lines)], level=logging.WARNING, force=True)
+    logging.captureWarnings(True)
+    logging.getLogger("qmlxd").setLevel(logging.INFO)
+    structlog.configure(
+        processors=[*common, structlog.stdlib.ProcessorFormatter.wrap_for_formatter],
+        logger_factory=lambda *_: logging.getLogger("qmlxd"),
+        wrapper_class=structlog.stdlib.BoundLogger,
+    )
+
+    def flush() -> None:
+        with lines.all_tasks_done:
+            lines.all_tasks_done.wait_for(lambda: not lines.unfinished_tasks, 2)
+
+    return flush

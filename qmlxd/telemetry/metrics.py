@@ -1,0 +1,72 @@
+"""Prometheus metrics. Names, labels and buckets follow qMLX, so that its dashboards keep working."""
+
+from collections.abc import Sequence
+from typing import get_args
+
+import prometheus_client
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
+
+from qmlxd.telemetry.misses import Cause
+
+_SECONDS = (0.001, 0.005, 0.025, 0.1, 0.25, 1, 2.5, 10, 30, 120)
+# qmlxd never looks in another model's tree, so it only ever counts the last of qMLX's reasons.
+_REJECTS = (
+    "offset_out_of_range",
+    "model_identity_mismatch",
+    "kv_dtype_mismatch",
+    "full_checkpoint_mismatch",
+    "memory_headroom",
+    "exception",
+)
+
+
+class Metrics:
+    FINISHES = ("stop", "length", "tool_calls", "cancelled", "error")
+
+    def __init__(self) -> None:
+        prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
+        self._registry = CollectorRegistry()
+        counter, histogram = self._counter, self._histogram
+        self.offered = counter("prompt_tokens_offered", "Prompt tokens that were reused or computed")
+        self.computed = counter("prompt_tokens_computed", "Prompt tokens that went through the model")
+        self.reused = counter("prompt_tokens_reused", "Prompt tokens from a cache", "source", ("memory", "disk"))
+        self.generated = counter("generated_tokens", "Tokens generated")
+        self.requests = counter("requests", "Requests, by how they ended", "finish", self.FINISHES)
+        self.prefill_kind = counter("prefill_kind", "Requests, by their reuse", "kind", ("cold", "extend", "exact"))
+        self.restores = counter("kv_restore", "Requests that looked for a checkpoint", "result", ("hit", "miss"))
+        self.rejects = counter("kv_restore_reject", "Checkpoints that could not be used", "reason", _REJECTS)
+        self.misses = counter("misses", "Misses, by cause", "cause", get_args(Cause))
+        self.preemptions = counter("preemptions", "Times that a job gave way to another")
+        self.writes = counter("kv_checkpoint_writes", "States written")
+        self.written_bytes = counter("kv_written_bytes", "Bytes of states and KV segments written")
+        self.loads = counter("kv_checkpoint_loads", "Checkpoints restored")
+        self.evictions = counter("kv_checkpoint_evictions", "Records evicted")
+        self.cache_bytes = Gauge(
+            "qmlx_kv_checkpoint_bytes", "Bytes that count against the cap", registry=self._registry
+        )
+        self.open_requests = Gauge("qmlx_requests_open", "Requests queued or running", registry=self._registry)
+        self.ttft = histogram("ttft_seconds", "Arrival to first token", (0.05, 0.1, 0.25, 0.5, 1, 2, 5, 10, 30))
+        self.queue_seconds = histogram("queue_seconds", "Time that a request waited", _SECONDS)
+        self.restore_seconds = histogram("kv_restore_seconds", "Time that a request spent restoring", _SECONDS)
+        self.write_seconds = histogram("kv_write_seconds", "Time to write one record", _SECONDS)
+        rates = (5, 10, 20, 40, 60, 80, 100, 150, 200)
+        self.decode_rate = histogram("decode_tokens_per_second", "Over a request's decode time", rates)
+        rates = (25, 50, 100, 200, 400, 800, 1600, 3200, 6400)
+        self.prefill_rate = histogram("prefill_tokens_per_second", "Over computed tokens only", rates)
+
+    def render(self) -> bytes:
+        return prometheus_client.generate_latest(self._registry)
+
+    def count_write(self, state: bool, size: int, seconds: float) -> None:
+        self.writes.inc(state)
+        self.written_bytes.inc(size)
+        self.write_seconds.observe(seconds)
+
+    def _counter(self, name: str, text: str, label: str = "", values: Sequence[str] = ()) -> Counter:
+        counter = Counter(f"qmlx_{name}", text, [label] if label else [], registry=self._registry)
+        for value in values:
+            counter.labels(value)
+        return counter
+
+    def _histogram(self, name: str, text: str, buckets: Sequence[float]) -> Histogram:
+        return Histogram(f"qmlx_{name}", text, buckets=buckets, registry=self._registry)

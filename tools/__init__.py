@@ -1,0 +1,1 @@
+"""Development tools. Run each with `python -m tools.NAME` from the root of the checkout."""

@@ -1,0 +1,114 @@
+"""A real qmlxd process on loopback, for the tests and the tools."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import httpx
+
+BIN = Path(sys.executable).parent
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def wait_until(condition, seconds=120, what="a condition"):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"gave up waiting for {what}")
+        time.sleep(0.02)
+    return result
+
+
+def environment(home, **more):
+    kept = {name: value for name, value in os.environ.items() if not name.startswith(("QMLXD_", "QMLX_"))}
+    return kept | {"QMLXD_HOME": str(home), "COLUMNS": "80"} | more
+
+
+class Daemon:
+    def __init__(self, model, home, *flags, command=(BIN / "qmlxd",), env=None):
+        self.model, self.home, self.flags, self.command = model, Path(home), flags, command
+        self.env = environment(home, **(env or {}))
+        self.home.mkdir(parents=True, exist_ok=True)
+        self.cache, self.stderr = self.home / "cache", self.home / "stderr.log"
+        self.process = None
+
+    def start(self, wait=True):
+        self.port = free_port()
+        self.url = f"http://127.0.0.1:{self.port}"
+        self.http = httpx.Client(base_url=self.url, timeout=300, trust_env=False, limits=httpx.Limits())
+        arguments = [*self.command, "serve", self.model, "--port", self.port, *self.flags]
+        with self.stderr.open("w") as stderr:
+            self.process = subprocess.Popen(list(map(str, arguments)), env=self.env, stderr=stderr, cwd=self.home)
+        if wait:
+            wait_until(self.ready, what="the daemon to start")
+        return self
+
+    def ready(self):
+        if self.process.poll() is not None:
+            raise RuntimeError(f"the daemon exited:\n{self.stderr.read_text()}")
+        with suppress(httpx.TransportError):
+            return self.http.get("/health").status_code == 200
+        return False
+
+    def stop(self, number=signal.SIGTERM):
+        self.process.send_signal(number)
+        status = self.process.wait(90)
+        self.http.close()
+        return status
+
+    def __enter__(self):
+        return self.start()
+
+    def __exit__(self, *_):
+        self.stop(signal.SIGKILL)
+
+    def ctl(self, *arguments):
+        return subprocess.run([BIN / "qmlxctl", *map(str, arguments)], env=self.env, capture_output=True, text=True)
+
+    def admin(self, command, **arguments):
+        """What qmlxctl would ask, without the cost of starting it."""
+        path = next(p for p in self._socket_dirs() if (p / f"admin-{self.port}.sock").exists())
+        transport = httpx.HTTPTransport(uds=str(path / f"admin-{self.port}.sock"))
+        with httpx.Client(transport=transport, timeout=120) as client:
+            return client.post(f"http://qmlxd/{command}", json=arguments).json()
+
+    def _socket_dirs(self):
+        return [self.home / "run", *Path("/tmp").glob(f"qmlxd-{os.getuid()}-*")]
+
+    def settle(self):
+        """Wait until the daemon is idle and its checkpoints are on disk."""
+
+        def settled():
+            status = self.admin("status")
+            return not (status["busy"] or status["cache"]["queued_bytes"])
+
+        wait_until(settled, what="the writer")
+
+    def metrics(self):
+        lines = self.http.get("/metrics").text.splitlines()
+        return {line.rpartition(" ")[0]: float(line.rpartition(" ")[2]) for line in lines if line[0] != "#"}
+
+    def log(self, event=None):
+        lines = [json.loads(line) for line in self.stderr.read_text().splitlines(True) if line[0] + line[-1] == "{\n"]
+        return [line for line in lines if event is None or event in line["event"]]
+
+    def records(self, kind="*"):
+        return sorted(self.cache.glob(f"tree-*/{kind}-*.safetensors"))
+
+    def cache_bytes(self):
+        """Every file's size. Files that vanish while they are counted were deleted before the next was written."""
+        total = 0
+        for path in [Path(top) / name for top, _, names in os.walk(self.cache) for name in names]:
+            with suppress(FileNotFoundError):
+                total += path.stat().st_size
+        return total
