@@ -1,0 +1,1 @@
+"""qmlxctl and launchd. Starts without importing MLX or transformers."""

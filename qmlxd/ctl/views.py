@@ -1,0 +1,194 @@
+"""The daemon's reports, for an 80-column terminal. Users' text is never markup, and never a control code."""
+
+import json
+
+from rich.console import Group, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from qmlxd.request import Json
+from qmlxd.units import format_bytes
+
+_BARS = " ▁▂▃▄▅▆▇█"
+_CHART_ROWS = 4
+_QUEUE_ROWS = 5
+_CAUSES = {
+    "new": "No earlier prompt went on like this one.",
+    "diverged": "The client changed something that it had sent before.",
+    "evicted": "The last turn's checkpoint was evicted, or there was no room to save it. Raise --cache-max-bytes.",
+    "corrupt": "A record was damaged or could not be read. Try `qmlxctl cache verify`.",
+    "no state there": "The tokens are known, but no recurrent state was kept that far along.",
+    "other model": "This conversation was cached with other weights, or at another precision.",
+}
+
+
+def plain(value: object, style: str = "") -> Text:
+    return Text("".join(c if c.isprintable() else repr(c)[1:-1] for c in str(value)), style)
+
+
+def _percent(share: float | None) -> str:
+    return "-" if share is None else f"{share:.0%}"
+
+
+def _fields(rows: list[tuple[str, RenderableType]]) -> Table:
+    grid = Table.grid(padding=(0, 2))
+    grid.add_column(style="bold", no_wrap=True)
+    grid.add_column(overflow="fold")
+    for name, value in rows:
+        grid.add_row(name, plain(value) if isinstance(value, str) else value)
+    return grid
+
+
+def _table(columns: list[str], rows: list[list[object]]) -> Table:
+    table = Table(box=None, pad_edge=False)
+    for n, column in enumerate(columns):
+        table.add_column(column, justify="right" if n else "left", overflow="fold", no_wrap=n > 0)
+    for row in rows:
+        table.add_row(*(plain(f"{cell:,}" if type(cell) is int else cell) for cell in row))
+    return table
+
+
+def _running(job: Json | None) -> RenderableType:
+    if not job:
+        return "idle"
+    if job["phase"] == "decode":
+        doing = Text(f"decode, {job['generated_tokens']:,} tokens after a prompt of {job['prompt_tokens']:,}")
+    else:
+        done, filled = job["reused_tokens"] + job["computed_tokens"], round(20 * job["progress"])
+        left = "" if job["seconds_left"] is None else f", {job['seconds_left']:.0f} s left"
+        bar = [("━" * filled, "yellow"), ("─" * (20 - filled), "dim")]
+        doing = Text.assemble(f"{job['phase']} ", *bar, f" {done:,} of {job['prompt_tokens']:,} tokens{left}")
+    return Group(plain(f"{job['id']}  {job['session']}"), doing)
+
+
+def status(report: Json) -> RenderableType:
+    cache, totals, memory, queue = report["cache"], report["totals"], report["memory"], report["queue"]
+    rows: list[tuple[str, RenderableType]] = [
+        ("Model", report["model"]),
+        ("State", f"{report['state']} on {report['host']}:{report['port']}, up {report['uptime_seconds']:,.0f} s"),
+    ]
+    if not memory:
+        return _fields([*rows, ("Cache", cache["folder"])])
+    used, peak, most = (format_bytes(memory[f"{name}_bytes"]) for name in ("active", "peak", "working_set"))
+    waiting = [plain(f"{job['id']}  {job['phase']}, {job['age_seconds']:.0f} s old") for job in queue[:_QUEUE_ROWS]]
+    cap = format_bytes(cache["max_bytes"]) if cache["max_bytes"] else "no cap"
+    written = format_bytes(cache["written_today_bytes"])
+    tokens = f"{totals['reused_tokens']:,} tokens restored, {totals['computed_tokens']:,} computed"
+    rows += [
+        ("Memory", f"{used} of {most} ({memory['device']}), peak {peak}"),
+        ("Context", f"up to {report['context']:,} tokens"),
+        ("Running", _running(report["running"])),
+        ("Queue", Group(Text(f"{len(queue)} waiting"), *waiting) if queue else "empty"),
+        ("Cache", f"{format_bytes(cache['bytes'])} of {cap}, {written} written today"),
+        ("Reuse", f"{_percent(totals['reuse'])} over {totals['requests']:,} requests: {tokens}"),
+    ]
+    if cache["error"]:
+        rows.append(("Disk", plain(cache["error"], "red")))
+    return _fields(rows)
+
+
+def top(report: Json, width: int) -> RenderableType:
+    chart, columns = report["chart"], max(width - 10, 1)
+    reused, computed = chart["reused_tokens"][-columns:], chart["computed_tokens"][-columns:]
+    highest = max(1, *reused, *computed)
+    lines = [
+        Text(f"\nPrompt tokens per {chart['interval_seconds']} s, newest at the right; full height {highest:,}", "bold")
+    ]
+    for name, values, colour in (("restored", reused, "green"), ("computed", computed, "red")):
+        heights = [max(round(value / highest * 8 * _CHART_ROWS), value > 0) for value in values]
+        for row in reversed(range(_CHART_ROWS)):
+            bars = "".join(_BARS[min(max(height - 8 * row, 0), 8)] for height in heights)
+            lines.append(Text.assemble(f"{'' if row else name:9}", ("│", "dim"), (bars, colour)))
+    return Group(status(report), *lines)
+
+
+def sessions(report: Json) -> RenderableType:
+    rows: list[list[object]] = [
+        [
+            row["session"],
+            row["context_tokens"],
+            _percent(row["reuse"]),
+            _percent(row["gpu_share"]),
+            format_bytes(row["bytes"]),
+            "warm" if row["warm"] else "cold",
+        ]
+        for row in report["sessions"]
+    ]
+    return _table(["Session", "Context", "Reuse", "GPU", "On disk", "Next"], rows) if rows else "No sessions yet."
+
+
+def why(report: Json) -> RenderableType:
+    request, miss = report["request"], report["miss"]
+    if not request:
+        return "No request has missed since the daemon started."
+    rows: list[tuple[str, RenderableType]] = [("Request", request["id"]), ("Session", request["session"])]
+    if miss:
+        where = f"token {miss['position']:,} of {request['prompt_tokens']:,}"
+        if miss["message"] is not None:
+            where += f", in message {miss['message']} ({miss['role']})"
+        elif miss["role"]:
+            where += ", in the tools" if miss["role"] == "tools" else ", in the system text"
+        rows += [("Cause", f"{miss['cause']}. {_CAUSES[miss['cause']]}"), ("Where", where)]
+        before = plain(miss["before"][-32:].partition(" ")[2] or miss["before"][-32:], "dim")
+        if miss["old"] is not None:
+            rows.append(("Cached", before + plain(miss["old"], "red")))
+        rows.append(("Sent", before + plain(miss["new"], "green")))
+        so_far = "" if request["generated_tokens"] or request["finish"] else " so far"
+        rows.append(
+            (
+                "Cost",
+                f"{miss['tokens']:,} tokens after the {miss['restored']:,} restored; {miss['seconds']:.1f} s{so_far}",
+            )
+        )
+    elif request["phase"] == "queued":
+        rows.append(("Cause", "It has not run yet."))
+    else:
+        rows.append(
+            (
+                "Cause",
+                f"No miss: {request['reused_tokens']:,} tokens restored, {request['computed_tokens']:,} computed.",
+            )
+        )
+    phases = ("queued", "restore", "prefill", "decode")
+    return _fields([*rows, ("Time", ", ".join(f"{name} {request[f'{name}_seconds']:.2f} s" for name in phases))])
+
+
+def cache(report: Json) -> RenderableType:
+    parts: list[RenderableType] = [plain(f"{report['folder']}: {format_bytes(report['bytes'])}")]
+    for tree in report["trees"]:
+        counts = f"{tree['segments']:,} segments, {tree['states']:,} states, {format_bytes(tree['bytes'])}"
+        in_use = ", in use" if tree["active"] else ""
+        parts += ["", plain(f"{tree['model']} ({tree['precision']}{in_use})", "bold"), counts]
+        rows = [[row["session"], row["tokens"], format_bytes(row["bytes"])] for row in tree["sessions"]]
+        parts += [_table(["Session", "Tokens", "On disk"], rows)] if rows else []
+    return Group(*parts)
+
+
+def verified(report: Json) -> RenderableType:
+    lines = [plain(f"{bad['file']}: {bad['reason']}", "red") for bad in report["bad"]]
+    return Group(*lines, f"{report['checked']:,} records read, {len(lines)} set aside.")
+
+
+def freed(report: Json) -> RenderableType:
+    return f"Freed {format_bytes(max(report['freed_bytes'], 0))}; {format_bytes(report['bytes'])} remain."
+
+
+def findings(report: Json) -> RenderableType:
+    colours, grid = {"ok": "green", "warn": "yellow", "fail": "red", "skip": "dim"}, Table.grid(padding=(0, 2))
+    grid.add_column(no_wrap=True)
+    grid.add_column(no_wrap=True)
+    grid.add_column(overflow="fold")
+    for each in report["findings"]:
+        text = Group(plain(each["detail"]), *([plain(each["advice"], "bold")] if each["advice"] else []))
+        grid.add_row(Text(each["status"], colours[each["status"]]), each["check"], text)
+    return grid
+
+
+def log_line(line: str) -> Text:
+    try:
+        fields = dict(json.loads(line))
+    except (ValueError, TypeError):
+        return plain(line)
+    head = [str(fields.pop(name, "")) for name in ("timestamp", "level", "event")]
+    style = {"warning": "yellow", "error": "red"}.get(head[1], "")
+    return plain(" ".join([head[0][:19], *head[1:], *(f"{name}={value}" for name, value in fields.items())]), style)
