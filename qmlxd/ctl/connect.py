@@ -56,7 +56,8 @@ def setup(client: str, to: Target) -> Json:
         provider = {
             "baseUrl": base,
             "api": "openai-completions",
-            "apiKey": "$QMLXD_API_KEY" if to.needs_key else "none",
+            # A command, because pi before 0.77 sends "$NAME" as it stands, and npm picks such a pi on Node 20.
+            "apiKey": "!printenv QMLXD_API_KEY" if to.needs_key else "none",
         }
         provider |= {"compat": {"sendSessionAffinityHeaders": True}, "models": [model]}
         file, run = "~/.pi/agent/models.json", f"pi --provider qmlxd --model {shlex.quote(to.model)}"
