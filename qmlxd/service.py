@@ -56,7 +56,7 @@ class Service:
         parts = f"{FORMAT} {fingerprint(model, folder.root / 'weights.json')} {engine.dtype} {settings.kv_precision}"
         tree = folder.choose_tree(xxhash.xxh3_64_hexdigest(parts.encode()), engine.agrees)
         info = TreeInfo(FORMAT, settings.model, settings.kv_precision, engine.probe)
-        self.store = Store(folder, tree, info, settings.cache_max_bytes, engine.plan.queue_bytes)
+        self.store = Store(folder, tree, info, settings.cache_max_bytes, engine.plan.queue_bytes, engine.sizes.token)
         self.store.on_evict = ledger.metrics.evictions.inc
         self.store.writer.on_write = ledger.metrics.count_write
         ledger.metrics.cache_bytes.set_function(lambda: self.store.size)

@@ -28,7 +28,10 @@ def listen(host: str, port: int) -> socket.socket:
 def answers(path: Path) -> bool:
     with socket.socket(socket.AF_UNIX) as probe:
         probe.settimeout(1)
-        return probe.connect_ex(str(path)) == 0
+        with suppress(OSError):
+            probe.connect(str(path))
+            return True
+        return False
 
 
 def listen_admin(port: int) -> tuple[socket.socket, Path]:

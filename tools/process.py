@@ -12,6 +12,9 @@ from pathlib import Path
 
 import httpx
 
+from qmlxd import sockets
+from qmlxd.ctl import client
+
 BIN = Path(sys.executable).parent
 
 
@@ -75,15 +78,13 @@ class Daemon:
     def ctl(self, *arguments):
         return subprocess.run([BIN / "qmlxctl", *map(str, arguments)], env=self.env, capture_output=True, text=True)
 
-    def admin(self, command, **arguments):
+    def admin(self, command, port=None, **arguments):
         """What qmlxctl would ask, without the cost of starting it."""
-        path = next(p for p in self._socket_dirs() if (p / f"admin-{self.port}.sock").exists())
-        transport = httpx.HTTPTransport(uds=str(path / f"admin-{self.port}.sock"))
-        with httpx.Client(transport=transport, timeout=120) as client:
-            return client.post(f"http://qmlxd/{command}", json=arguments).json()
+        return client.ask(self.sockets(port)[0], command, 120, **arguments)
 
-    def _socket_dirs(self):
-        return [self.home / "run", *Path("/tmp").glob(f"qmlxd-{os.getuid()}-*")]
+    def sockets(self, port=None):
+        folders = [self.home / "run", *Path("/tmp").glob(f"qmlxd-{os.getuid()}-*")]
+        return [path for folder in folders if sockets.answers(path := folder / f"admin-{port or self.port}.sock")]
 
     def settle(self):
         """Wait until the daemon is idle and its checkpoints are on disk."""
@@ -106,7 +107,7 @@ class Daemon:
         return sorted(self.cache.glob(f"tree-*/{kind}-*.safetensors"))
 
     def cache_bytes(self):
-        """Every file's size. Files that vanish while they are counted were deleted before the next was written."""
+        """The size of every file in the cache folder."""
         total = 0
         for path in [Path(top) / name for top, _, names in os.walk(self.cache) for name in names]:
             with suppress(FileNotFoundError):

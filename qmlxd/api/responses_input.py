@@ -15,7 +15,6 @@ _STATELESS = "qmlxd stores no responses; send the whole history in `input`"
 _REFUSED: dict[str, tuple[tuple[Any, ...], str]] = {
     "previous_response_id": (("",), _STATELESS),
     "conversation": ((), _STATELESS),
-    "prompt": ((), "qmlxd stores no prompts"),
     "background": ((False,), "qmlxd stores no responses"),
 }
 _RAW_INPUT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
@@ -75,6 +74,8 @@ class Declared(NamedTuple):
 def read(body: Json) -> tuple[ResponsesBody, Request, dict[str, Declared]]:
     """Also returns the client's tools by the names that the model sees."""
     protocol.refuse_unless(body, _REFUSED)
+    if isinstance(body.get("prompt"), dict):
+        raise refuse("prompt", "qmlxd stores no prompts")
     wire = protocol.convert(body, ResponsesBody)
     tools, declared = _tools(wire.tools or [])
     names = {(each.namespace, each.name): name for name, each in declared.items()}

@@ -17,7 +17,7 @@ class Target(NamedTuple):
 
 
 def target(status: Json) -> Target:
-    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(status["host"], status["host"])
+    host: str = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(status["host"]) or status["host"]
     host = f"[{host}]" if ":" in host else host
     return Target(f"http://{host}:{status['port']}", status["model"], status["context"], status["api_key"])
 

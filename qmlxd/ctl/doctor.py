@@ -94,13 +94,14 @@ def _service(status: Json | None) -> Finding:
 
 
 def _disk(chosen: Settings, status: Json | None) -> Iterator[Finding]:
-    cache = status["cache"] if status else {"folder": chosen.cache_path, "max_bytes": chosen.cache_max_bytes}
+    cache: Json = status["cache"] if status else {"folder": chosen.cache_path, "max_bytes": chosen.cache_max_bytes}
     folder, move = Path(cache["folder"]), "Set cache_dir to a folder on an SSD with room."
     try:
         paths.probe_volume(folder)
         folder = next(path for path in (folder, *folder.parents) if path.exists())
         free = shutil.disk_usage(folder).free
-        room = f"{format_bytes(free)} free for a cap of {format_bytes(cache['max_bytes']) if cache['max_bytes'] else 'none'}"
+        cap = f"a cap of {format_bytes(cache['max_bytes'])}" if cache["max_bytes"] else "no cap"
+        room = f"{format_bytes(free)} free, with {cap}"
         if cache.get("error"):
             yield Finding("disk room", "fail", cache["error"], move)
         elif free + (cache.get("bytes") or 0) < cache["max_bytes"] + 5 * GiB:

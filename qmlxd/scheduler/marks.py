@@ -16,7 +16,7 @@ def plan_marks(start: int, tail: int, prefixes: list[int], spacing: int | None, 
 
     Nothing is saved beyond `reach`, the longest prefix that the cache can keep.
     """
-    turn = max(start, min(tail, reach))
+    turn = max(start, tail) if reach >= tail else reach if reach - start >= (spacing or 1) else start
     marks: Marks = {}
     for position in range((start // SEGMENT_TOKENS + 1) * SEGMENT_TOKENS, turn, SEGMENT_TOKENS):
         if position - start >= SEGMENT_TOKENS // 2:

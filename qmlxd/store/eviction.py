@@ -25,7 +25,7 @@ _REMEMBERED = 1024  # conversations whose states are all gone, for their rhythm 
 
 
 class Tier(IntEnum):
-    DEAD = 0  # KV with no state below it
+    DEAD = 0  # KV with no state below it: a whole segment, or its end after a branch
     SPARE = 1  # superseded and interval states
     IDLE = 2  # states of conversations that are overdue
     EXTRA = 3  # states that a live conversation can lose at a small cost
@@ -45,8 +45,9 @@ class Conversation:
 
 
 class Policy:
-    def __init__(self, tree: Tree) -> None:
-        self.tree = tree
+    def __init__(self, tree: Tree, longest_stub: int = 0) -> None:
+        """A segment is cut back to its last branch only if at most `longest_stub` tokens must be rewritten."""
+        self.tree, self._longest_stub = tree, longest_stub
         self.conversations: dict[Key, Conversation] = {}
         self.live: dict[Conversation, None] = {}
         self._holders: dict[State, set[Conversation]] = {}
@@ -135,7 +136,8 @@ class Policy:
         if record.gone or record.pins or record.parent is None:
             return None
         if isinstance(record, Segment):
-            return None if record.children or record.states else (Tier.DEAD, record.meta.created)
+            stub_end = record.meta.start + min(self._longest_stub, len(record.tokens) // 2)
+            return None if any(use > stub_end for use in record.uses()) else (Tier.DEAD, record.meta.created)
         if record.shared and record.covered():
             return Tier.SHARED, record.used
         if live := [each for each in self.holders(record) if each in self.live]:

@@ -146,8 +146,10 @@ class Lease:
             hopeless = store.size + need > store.limit and store.pinned_size() + need > store.limit
             if not position or start < source.lossy or hopeless:
                 return False
-        # The KV of a prompt is on the way to its turn's checkpoint, whichever state comes with it.
-        highest = Tier.IDLE if kind == "reply" else Tier.LIVE
+            # A prompt's KV is on the way to its turn's checkpoint. A reply's is useless without its state.
+            highest = Tier.IDLE if kind == "reply" else Tier.LIVE
+            if kind == "reply" and not store.make_room(need, highest):
+                return False
         for start in starts:
             end = min(start + SEGMENT_TOKENS, position)
             if not self._queue_has_room((end - start) * self.sizes.token) or (kv := source.copy_kv(start, end)) is None:

@@ -5,12 +5,11 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from qmlxd.errors import UserError, one_line
+from qmlxd.errors import UserError
 from qmlxd.store.eviction import Tier
 from qmlxd.store.folder import Folder, file_name, our_files, read_info, size_of
-from qmlxd.store.record import CorruptError, Payload, Reader, Tensor
 from qmlxd.store.store import Store
-from qmlxd.store.tree import Record, Segment, State
+from qmlxd.store.tree import Record, Segment
 
 Json = dict[str, Any]
 
@@ -51,7 +50,7 @@ class Maintenance:
                 records = [record for record in store.tree.records() if not store.writer.queued(record)]
             for record in records:
                 checked += not record.gone
-                if not record.gone and isinstance(problem := _read(store, record), str):
+                if not record.gone and isinstance(problem := store.read_whole(record), str):
                     bad.append({"file": file_name(record.meta), "reason": problem})
         return {"checked": checked, "bad": bad}
 
@@ -153,22 +152,6 @@ def _remove_set_aside(store: Store) -> None:
             path.unlink(missing_ok=True)
 
 
-def _read(store: Store, record: Record) -> Payload | str | None:
-    """The record; or why it was set aside; or None if it was evicted meanwhile."""
-    with store.changed:
-        if payload := store.writer.queued(record):
-            return payload
-    try:
-        with Reader(store.path / file_name(record.meta)) as reader:
-            return reader.payload()
-    except (CorruptError, FileNotFoundError) as error:
-        with store.changed:
-            if record.gone:
-                return None
-            store.set_aside(record, one_line(error))
-        return one_line(error)
-
-
 def _forget(store: Store, session: str) -> bool:
     with store.changed:
         own = [each for each in store.policy.conversations.values() if each.key[0] == session]
@@ -184,13 +167,10 @@ def _forget(store: Store, session: str) -> bool:
         for record in records:
             if not record.gone and record not in needs:
                 store.remove(record)
-        changes = {
-            record: (end, heir)
-            for record, (end, heir) in needs.items()
-            if record.meta.end > end or (record.meta.session == session and heir)
-        }
-    for record, (end, heir) in changes.items():
-        _rewrite(store, record, end, heir if heir and record.meta.session == session else record.meta.session)
+        for record, (end, user) in needs.items():
+            owner = user if user and record.meta.session == session else record.meta.session
+            if (end, owner) != (record.meta.end, record.meta.session):
+                store.rewrite(record, replace(record.meta, end=end, session=owner))
     return True
 
 
@@ -212,23 +192,3 @@ def _needs(store: Store, records: list[Record], session: str) -> dict[Record, tu
         if uses:
             needs[segment] = max(uses)
     return needs
-
-
-def _rewrite(store: Store, record: Record, end: int, session: str) -> None:
-    """Cut a record at `end` and give it to `session`. Its name stays, so its children still find it."""
-    if not isinstance(payload := _read(store, record), Payload):
-        return
-    with store.changed:
-        if record.gone:
-            return
-        if isinstance(record, Segment):  # a job may have gone further along it since the plan was made
-            end = max([end, *record.states, *(start for start, _ in record.children)])
-            end = record.meta.end if record.pins else end
-        meta, tensors, count = replace(record.meta, end=end, session=session), payload.tensors, end - record.meta.start
-        if not isinstance(record, State):
-            tensors = [Tensor(n, d, (s[0], count, *s[2:]), data[:, :count].copy()) for n, d, s, data in tensors]
-            record.tokens = payload.tokens[:count].copy()
-        payload = Payload(meta, payload.tokens[:count].copy(), tensors)
-        store.tree.size += payload.size() - record.size
-        record.meta, record.size = meta, payload.size()
-        store.writer.write(record, payload)

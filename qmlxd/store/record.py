@@ -94,6 +94,13 @@ class Payload(NamedTuple):
     def size(self) -> int:
         return len(self._head("0" * 16)) + sum(tensor.data.nbytes for tensor in self.tensors)
 
+    def as_of(self, meta: Meta) -> "Payload":
+        """The record under new metadata, which for a segment may end earlier. The bytes are not re-encoded."""
+        count, tensors = meta.end - meta.start, self.tensors
+        if meta.kind == "segment":
+            tensors = [Tensor(n, t, (s[0], count, *s[2:]), data[:, :count].copy()) for n, t, s, data in tensors]
+        return Payload(meta, self.tokens[:count].copy(), tensors)
+
     def pieces(self) -> Iterator[bytes | memoryview]:
         """The file's bytes, in pieces that one write can move."""
         digest = xxhash.xxh3_64()

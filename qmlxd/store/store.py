@@ -9,10 +9,12 @@ from contextlib import suppress
 from pathlib import Path
 
 import structlog
+from msgspec.structs import replace
 
+from qmlxd.errors import one_line
 from qmlxd.store.eviction import Policy, Tier
 from qmlxd.store.folder import TREE_FILE, Folder, TreeInfo, file_name, lineage_of, our_files, size_of
-from qmlxd.store.record import Payload
+from qmlxd.store.record import CorruptError, Meta, Payload, Reader
 from qmlxd.store.scan import recall, scan
 from qmlxd.store.tree import Record, Segment, State, Tree
 from qmlxd.store.writer import Writer
@@ -20,7 +22,7 @@ from qmlxd.units import GiB, KiB, MiB, format_bytes
 
 log = structlog.get_logger()
 RESERVE = 5 * GiB  # of the disk stays free; on a nearly full disk, half of what we could take
-_DIRECTORY_BYTES = 16 * KiB
+_DIRECTORY_BYTES = 8 * KiB
 
 
 def free_bytes(path: Path) -> int:
@@ -32,13 +34,21 @@ class Store:
     """`changed` guards the tree, the policy and the writer's queue. Nobody does I/O while holding it."""
 
     def __init__(
-        self, folder: Folder, path: Path, info: TreeInfo | None, cap: int, queue_bytes: int = 64 * MiB
+        self,
+        folder: Folder,
+        path: Path,
+        info: TreeInfo | None,
+        cap: int,
+        queue_bytes: int = 64 * MiB,
+        token_bytes: int = 0,
     ) -> None:
         """Without `info` the tree is opened for maintenance: nothing is evicted and no folder is made."""
         self.folder, self.path, self.info, self.cap = folder, path, info, cap
         self.changed = threading.Condition()
         self.tree = Tree()
-        self.policy = Policy(self.tree)
+        self._token_bytes = token_bytes + 4  # with its id
+        self._headroom = 16 * KiB + cap // 256  # for the one temporary file of a rewrite
+        self.policy = Policy(self.tree, self._headroom // 2 // self._token_bytes if token_bytes else 0)
         self.writer = Writer(path, queue_bytes, self.changed, self)
         self.pinned: Counter[Record] = Counter()
         self.orders: dict[str, Counter[str]] = {}  # by lineage: the orders of its system paragraphs
@@ -103,6 +113,45 @@ class Store:
             self._index(each, -1)
             self.writer.delete(each)
 
+    def rewrite(self, record: Record, meta: Meta) -> None:
+        """Cut a segment short, or give a record to another session. Its name stays, so its children find it."""
+        if isinstance(record, Segment):
+            self._resize(record, record.size - (record.meta.end - meta.end) * self._token_bytes)
+            record.tokens = record.tokens[: meta.end - meta.start].copy()
+        record.meta = meta
+
+        def chore() -> None:
+            if isinstance(payload := self.read_whole(record), Payload):
+                payload = payload.as_of(record.meta)
+                with self.changed:
+                    if record.gone:
+                        return
+                    self._resize(record, payload.size())
+                    if self.writer.replace(record, payload):
+                        return
+                self.writer.publish(payload)
+
+        self.writer.then(chore)
+
+    def _resize(self, record: Record, size: int) -> None:
+        self.tree.size += size - record.size
+        record.size = size
+
+    def read_whole(self, record: Record) -> Payload | str | None:
+        """The record; or why it was set aside; or None if it was evicted meanwhile. Call it without the lock."""
+        with self.changed:
+            if payload := self.writer.queued(record):
+                return payload
+        try:
+            with Reader(self.path / file_name(record.meta)) as reader:
+                return reader.payload()
+        except (CorruptError, FileNotFoundError) as error:
+            with self.changed:
+                if record.gone:
+                    return None
+                self.set_aside(record, one_line(error))
+            return one_line(error)
+
     def set_aside(self, record: Record, reason: str) -> None:
         if record.gone:
             return
@@ -147,10 +196,12 @@ class Store:
         while self.size + size > (self.limit if limit is None else limit):
             if self._stale:
                 self._evict_stale()
-            elif victim := self.policy.victim(highest):
-                self.remove(victim)
-            else:
+            elif not (victim := self.policy.victim(highest)):
                 return False
+            elif isinstance(victim, Segment) and (needed := max(victim.uses(), default=0)):
+                self.rewrite(victim, replace(victim.meta, end=needed))
+            else:
+                self.remove(victim)
             self.on_evict()
         return True
 
@@ -175,7 +226,7 @@ class Store:
                 stale[tree / TREE_FILE] = size_of(tree / TREE_FILE) + size_of(tree)
             stats = sorted(((path.stat(), path) for path in files), key=lambda pair: pair[0].st_mtime)
             stale |= {path: info.st_size for info, path in stats}
-        overhead = _DIRECTORY_BYTES + self.cap // 256 + size_of(self.path / TREE_FILE)
+        overhead = _DIRECTORY_BYTES + self._headroom + size_of(self.path / TREE_FILE)
         with self.changed:
             self._stale, self._stale_size = stale, sum(stale.values())
             self._overhead, self.lost = overhead + size_of(self.folder.root / "weights.json"), lost | self.lost

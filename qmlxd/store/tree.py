@@ -31,6 +31,11 @@ class Segment:
     def key(self) -> tuple[int, int]:
         return self.meta.start, int(self.tokens[0])
 
+    def uses(self) -> Iterator[int]:
+        """The positions at which something hangs on it."""
+        yield from self.states
+        yield from (start for start, _ in self.children)
+
     def ancestry(self) -> Iterator["Segment"]:
         """This segment and those above it, without the root."""
         segment = self

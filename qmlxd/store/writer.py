@@ -34,7 +34,7 @@ class Keeper(Protocol):
 
 
 class Writer:
-    """Call every method with `changed` held."""
+    """Call every method but `publish` with `changed` held. Only a chore may call that one."""
 
     def __init__(self, tree: Path, limit: int, changed: threading.Condition, keeper: Keeper) -> None:
         self._tree, self._changed, self._keeper = tree, changed, keeper
@@ -82,7 +82,6 @@ class Writer:
         return True
 
     def write(self, record: Record, payload: Payload, delay: float = 0) -> None:
-        self._drop(record)
         self._payloads[record] = payload, record.size
         self.size += record.size
         if isinstance(record, Segment):
@@ -90,6 +89,12 @@ class Writer:
         else:
             self._states[record] = time.monotonic() + delay
         self._changed.notify_all()
+
+    def replace(self, record: Record, payload: Payload) -> bool:
+        """Change a queued record, in its place in the queue. False if it is not queued."""
+        if entry := self._payloads.get(record):
+            self._payloads[record] = payload, entry[1]
+        return entry is not None
 
     def delete(self, record: Record) -> None:
         self._drop(record)
@@ -164,11 +169,10 @@ class Writer:
             payload = record and self.queued(record)
         started = time.monotonic()
         if record and payload:
-            self._publish(payload)
+            self.publish(payload)
         with self._changed:
             if record and payload:
-                if self.queued(record) is payload:
-                    self._drop(record)
+                self._drop(record)
                 self._written = date.today(), self.written_today + record.size
                 self.on_write(not isinstance(record, Segment), record.size, time.monotonic() - started)
             if self.error and (record or not self._payloads):
@@ -176,7 +180,7 @@ class Writer:
                 log.info("the cache can be written again")
             self._changed.notify_all()
 
-    def _publish(self, payload: Payload) -> None:
+    def publish(self, payload: Payload) -> None:
         """No fsync: a killed process loses nothing, and the checksums catch what a power cut tears."""
         path = self._tree / file_name(payload.meta)
         temporary = path.with_name(path.name + ".tmp")

@@ -1,0 +1,91 @@
+import json
+import os
+
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # tests run side by side
+
+import qmlxd.engine  # noqa: F401, I001 - it must choose the BLAS before MLX loads
+import resource
+
+import mlx.core as mx
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.support import DATA, Local
+from tools import scripted_model
+from tools.process import Daemon
+
+resource.setrlimit(resource.RLIMIT_NOFILE, (4096, 4096))  # one test opens 1,024 sockets
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+SCRIPTS = scripted_model.SCRIPTS | {
+    "CUE_BOTH": (
+        ["Two at", " once."],
+        [
+            "Reading both", " now.\n\n", "<tool_call>",
+            "\n<function=read>\n<parameter=path>\na", ".txt\n</parameter>\n",
+            "</function>\n</tool_call>\n<tool_call>\n", "<function=stat>\n<parameter=path>\n",
+            "b.txt\n</parameter>\n</function>\n", "</tool_call>",
+        ],
+    ),
+    "CUE_JSON": (["It wants", " an object."], ['{"ti', 'tle": "', 'Zebra"}']),
+    "CUE_PATCH": (
+        ["Patch it."],
+        [
+            "<tool_call>", "\n<function=patch>\n<parameter=input>\n", '*** "Begin"\n',
+            "+1\n</parameter>\n</function>\n", "</tool_call>",
+        ],
+    ),
+    "CUE_CYCLE": ([f" r{n:02}x" for n in range(52)], ["Out of", " the loop."]),
+    "CUE_STUCK": (["Say it again."], [f" a{n:02}x" for n in range(22)]),
+    "CUE_QUIT": (["Giving", " up here", " and now."], ["Answered", " after all."]),
+}  # fmt: skip
+# After the first piece comes the second, whatever the script says.
+REWIRED = [(" r49x", " r00x"), (" a19x", " a00x"), (" up here", "<|im_end|>")]
+TEMPLATES = [scripted_model.TEMPLATE, *(sorted(DATA.glob("templates/*.jinja")) if DATA else [])]
+
+
+@pytest.fixture(scope="session")
+def model(tmp_path_factory):
+    """The scripted hybrid model, with Qwen3.5's own template when it is at hand."""
+    folder = tmp_path_factory.mktemp("scripted")
+    template = DATA / "templates/qwen3_5_think.jinja" if DATA else scripted_model.TEMPLATE
+    scripted_model.build(folder, template, SCRIPTS, odd_cuts=False)
+    ids = {
+        token["content"]: token["id"] for token in json.loads((folder / "tokenizer.json").read_text())["added_tokens"]
+    }
+    weights = mx.load(str(folder / "model.safetensors"))
+    head, embed = weights["language_model.lm_head.weight"], weights["language_model.model.embed_tokens.weight"]
+    for piece, follower in REWIRED:
+        head[ids[follower], scripted_model.CODE] += 2 * embed[ids[piece], scripted_model.CODE]
+    mx.eval(weights)
+    mx.save_safetensors(str(folder / "model.safetensors"), weights, {"format": "mlx"})
+    return folder
+
+
+@pytest.fixture(scope="session")
+def daemon(model, tmp_path_factory):
+    """One real server for the tests that do not disturb it."""
+    with Daemon(
+        model, tmp_path_factory.mktemp("home"), "--served-model-name", "scripted", "--max-context", 100_000
+    ) as it:
+        yield it
+
+
+@pytest.fixture
+def local(model, tmp_path):
+    with Local(model, tmp_path / "cache") as service:
+        yield service
+
+
+@pytest.fixture
+def cold(model, tmp_path_factory):
+    """Answers a request with nothing cached."""
+
+    def ask(messages, **fields):
+        with Local(model, tmp_path_factory.mktemp("cold")) as service:
+            return service.ask(messages, **fields)
+
+    return ask

@@ -1,0 +1,157 @@
+"""What the tests share: text, requests, and a service that runs in this process."""
+
+import os
+import queue
+import random
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from qmlxd.api.chat import Chat
+from qmlxd.errors import RequestError
+from qmlxd.events import Done, Failed, merged
+from qmlxd.service import Service
+from qmlxd.settings import Settings
+from qmlxd.store.folder import Folder, file_name
+from qmlxd.telemetry.ledger import Ledger
+from tools.process import wait_until
+from tools.replay import TOOLS, WORDS, user
+
+__all__ = ["TOOLS", "user", "wait_until"]
+
+ROOT = Path(__file__).parent.parent
+DATA = Path(os.environ["QMLXD_TEST_DATA"]) if os.environ.get("QMLXD_TEST_DATA") else None
+TAIL = 8  # tokens of the generation tail, at most
+GREEDY = {"temperature": 0, "logprobs": True, "top_logprobs": 20, "max_tokens": 400}
+
+
+def prose(words, seed=0):
+    """About 1.1 tokens a word for the scripted model."""
+    return " ".join(random.Random(seed).choices(WORDS, k=words))
+
+
+def system(text):
+    return {"role": "system", "content": text}
+
+
+def result(body):
+    """The parts of a chat completion that tests look at."""
+    choice, usage = body["choices"][0], body["usage"]
+    cached = usage["prompt_tokens_details"]["cached_tokens"]
+    steps = (choice["logprobs"] or {"content": []})["content"]
+    return SimpleNamespace(
+        id=body["id"],
+        message=choice["message"],
+        text=choice["message"]["content"],
+        finish=choice["finish_reason"],
+        prompt=usage["prompt_tokens"],
+        cached=cached,
+        computed=usage["prompt_tokens"] - cached,
+        generated=usage["completion_tokens"],
+        tokens=[bytes(step["bytes"]) for step in steps],
+        logprobs=[[top["logprob"] for top in step["top_logprobs"]] for step in steps],
+    )
+
+
+def ask(daemon, messages, session=None, **fields):
+    headers = {"X-Session-Id": session} if session else {}
+    response = daemon.http.post(
+        "/v1/chat/completions", json={"messages": messages, **GREEDY, **fields}, headers=headers
+    )
+    assert response.status_code == 200, response.text
+    return result(response.json())
+
+
+def distance(one, other):
+    """The largest difference between two replies' top logprobs."""
+    steps = list(zip(one.logprobs, other.logprobs, strict=False))
+    assert steps
+    return max(abs(a - b) for ours, theirs in steps for a, b in zip(ours, theirs, strict=True))
+
+
+class Local:
+    """The daemon without its sockets, so that a test can reach the store and starts in a moment."""
+
+    def __init__(self, model, cache, **settings):
+        self.cache, self.ledger = Path(cache), Ledger()
+        self.folder, started = Folder(self.cache), queue.Queue()
+
+        def run():
+            try:
+                started.put(
+                    service := Service(Settings(model=str(model), **settings), Path(model), self.folder, self.ledger)
+                )
+                service.worker.run()
+            except Exception as error:
+                started.put(error)
+                raise
+
+        self._thread = threading.Thread(target=run, daemon=True)
+        self._thread.start()
+        self.service = started.get()
+        if isinstance(self.service, Exception):
+            raise self.service
+        self.store = self.service.store
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.service.worker.close(RequestError("closed"))
+        self._thread.join()
+        self.store.close()
+        self.folder.close()
+
+    def submit(self, messages, session=None, **fields):
+        adapter, events = Chat({"messages": messages, **GREEDY, **fields}, "test"), queue.Queue()
+        adapter.request.session = session
+        job = self.service.submit(adapter.request, adapter.id, time.monotonic(), events.put)
+
+        def wait():
+            seen = []
+            while not (seen and isinstance(seen[-1], Done | Failed)):
+                seen += events.get(timeout=240)
+            wait_until(lambda: job not in self.service.worker._queue.session_of)
+            if isinstance(seen[-1], Failed):
+                raise seen[-1].error
+            reply = result(adapter.whole(merged(seen)))
+            reply.record = job.record
+            return reply
+
+        return SimpleNamespace(record=job.record, wait=wait)
+
+    def ask(self, messages, session=None, **fields):
+        return self.submit(messages, session, **fields).wait()
+
+    def hang_up_at(self, position, messages):
+        pending = self.submit(messages)
+        wait_until(lambda: pending.record.position >= position)
+        self.service.cancel(pending.record.id)
+        with pytest.raises(RequestError, match="cancelled"):
+            pending.wait()
+        return pending.record.position
+
+    def settle(self):
+        """Put everything on disk and drop the live cache, as idleness does."""
+        self.service.worker.call(lambda: None).result()
+        with self.store.changed:
+            assert self.store.writer.flush(60)
+
+    def records(self, kind):
+        """The files of one kind, by position."""
+        metas = [record.meta for record in self.store.tree.records()]
+        chosen = sorted(
+            (meta for meta in metas if kind in (meta.kind, meta.kind != "segment" and "state")), key=lambda m: m.end
+        )
+        return [SimpleNamespace(start=m.start, end=m.end, path=self.store.path / file_name(m)) for m in chosen]
+
+    def size(self):
+        total = 0
+        for path in self.cache.rglob("*"):
+            with suppress(FileNotFoundError):
+                total += path.stat().st_size if path.is_file() else 0
+        return total

@@ -1,0 +1,168 @@
+"""The disk cap, eviction, and disks that misbehave."""
+
+import errno
+import shutil
+import threading
+
+import pytest
+from structlog.testing import capture_logs
+
+from qmlxd.store.writer import Writer
+from tests.support import TAIL, Local, distance, prose, system, user, wait_until
+
+SESSION_BYTES = 340_000  # a conversation of about 550 tokens, with one state
+
+
+@pytest.fixture
+def capped(model, tmp_path, monkeypatch):
+    """A service whose folder is measured at its fullest: just after each write."""
+    services, sizes, publish = [], [], Writer.publish
+
+    def measured(self, payload):
+        publish(self, payload)
+        sizes.extend(service.size() for service in services)
+
+    monkeypatch.setattr(Writer, "publish", measured)
+
+    def start(cap, **settings):
+        services.append(Local(model, tmp_path / "capped", cache_max_bytes=int(cap), **settings))
+        return services[-1]
+
+    yield start
+    assert 0 < max(sizes) <= services[-1].store.cap
+
+
+def take_turns(service, seeds, rounds):
+    """Returns, round by round, whether each session's turn was warm."""
+    histories, warm = {seed: [user(prose(420, seed))] for seed in seeds}, []
+    for _ in range(rounds):
+        warm.append([])
+        for seed, messages in histories.items():
+            reply = service.ask(messages, f"s{seed}")
+            messages += [reply.message, user("On.")]
+            warm[-1].append(reply.computed < 40)
+            service.settle()
+    return warm
+
+
+def test_five_sessions_in_a_cache_for_four_stay_mostly_warm(capped):
+    with capped(4.3 * SESSION_BYTES) as service:
+        turns = [warm for row in take_turns(service, range(5), 6)[1:] for warm in row]
+    assert 0.6 * len(turns) <= sum(turns) < len(turns)
+
+
+@pytest.mark.parametrize("old_rounds", [1, 3])
+def test_abandoned_sessions_give_way_to_new_ones(capped, old_rounds):
+    with capped(4.4 * SESSION_BYTES) as service:
+        take_turns(service, range(4), old_rounds)
+        assert take_turns(service, range(10, 14), 3)[2] == [True] * 4
+
+
+def test_another_models_bytes_count_and_go_first(model, tmp_path, capped):
+    with Local(model, tmp_path / "capped", kv_precision="int8") as old:
+        old.ask([user(prose(1500))])
+    (old.store.path / f"kv-{'0' * 16}-{'1' * 16}.safetensors.tmp").write_bytes(bytes(300_000))
+    with capped(2.3 * SESSION_BYTES) as service:
+        assert take_turns(service, range(2), 2)[1] == [True, True]
+    assert not list(old.store.path.glob("*.tmp"))
+
+
+def test_a_shared_prefix_outlives_the_leaves(capped):
+    with capped(2.2 * SESSION_BYTES) as service:
+        replies = [service.ask([system(prose(500)), user(prose(200, n))], f"s{n}") for n in range(1, 9)]
+        service.settle()
+        assert len(service.records("turn")) < 4
+    assert all(reply.cached > 500 for reply in replies[1:])
+
+
+def test_an_interval_state_never_displaces_a_next_turn_checkpoint(model, tmp_path, capped):
+    def run(service):
+        service.ask([user(prose(420, 1))], "small")
+        service.ask([user(prose(2100, 2))], "long")
+        service.settle()
+        return [len(service.records(kind)) for kind in ("turn", "interval")]
+
+    with Local(model, tmp_path / "free") as service:
+        assert run(service) == [2, 1]
+        needed = sum(each.path.stat().st_size for kind in ("segment", "turn") for each in service.records(kind))
+    with capped(needed + 40_000) as service:
+        assert run(service) == [2, 0]
+
+
+def test_a_conversation_larger_than_the_cap_keeps_its_longest_prefix(capped, cold):
+    messages = [user(prose(1600) + " CUE_DONE")]
+    with capped(600_000) as service:
+        service.ask(messages)
+        service.settle()
+        second, third = service.ask(messages), service.ask(messages)
+    assert 950 < second.cached == third.cached < 600_000 / 512
+    assert distance(second, cold(messages)) < 1e-3
+
+
+def test_a_reserve_of_the_disk_stays_free_with_one_warning(model, tmp_path, monkeypatch):
+    def free_bytes(path):
+        return 1_500_000 - sum(file.stat().st_size for file in tmp_path.rglob("*.safetensors"))
+
+    monkeypatch.setattr("qmlxd.store.store.free_bytes", free_bytes)
+    with capture_logs() as logs, Local(model, tmp_path) as service:
+        take_turns(service, range(4), 1)
+    assert 750_000 <= free_bytes(tmp_path) < 1_200_000
+    assert sum(line["log_level"] == "warning" for line in logs) == 1
+
+
+def test_a_full_disk_warns_once_and_recovers_by_itself(local, monkeypatch):
+    def full(self, payload):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    local.store.writer.limit = 400_000
+    with capture_logs() as logs:
+        monkeypatch.setattr(Writer, "publish", full)
+        for seed in range(4):
+            assert local.ask([user(prose(300, seed) + " CUE_DONE")]).text == "All done."
+            assert local.store.writer.size <= 410_000
+        monkeypatch.undo()
+        wait_until(lambda: not local.store.writer.error)
+    assert sum(line["log_level"] == "warning" for line in logs) == 1
+    local.settle()
+    local.ask([user(prose(300, 9))])
+    local.settle()
+    assert local.ask([user(prose(300, 9))]).computed <= TAIL
+
+
+def test_a_stuck_disk_holds_neither_memory_nor_requests(local, monkeypatch):
+    unstuck, publish = threading.Event(), Writer.publish
+    monkeypatch.setattr(Writer, "publish", lambda self, payload: unstuck.wait() and publish(self, payload))
+    local.store.writer.limit = 400_000
+    with capture_logs() as logs:
+        for seed in range(4):
+            assert local.ask([user(prose(300, seed) + " CUE_DONE")]).text == "All done."
+            assert local.store.writer.size <= 410_000
+    assert sum(line["log_level"] == "warning" for line in logs) == 1
+    unstuck.set()
+    local.settle()
+    assert local.ask([user(prose(300, 0) + " CUE_DONE")]).computed <= TAIL
+
+
+def test_a_folder_that_vanishes_is_made_again(local):
+    messages = [user(prose(300) + " CUE_DONE")]
+    first = local.ask(messages)
+    local.settle()
+    shutil.rmtree(local.cache)
+    second = local.ask(messages)
+    wait_until(lambda: local.store.path.exists() and not local.store.writer.error)
+    local.ask(messages)
+    local.settle()
+    last = local.ask(messages)
+    assert (second.cached, distance(first, second)) == (0, 0)
+    assert (last.record.loads, distance(first, last)) == (1, 0)
+    assert local.cache.stat().st_mode & 0o777 == 0o700
+
+
+def test_a_folder_is_not_made_again_on_another_volume(local):
+    local.folder._device += 1
+    shutil.rmtree(local.cache)
+    assert local.ask([user("CUE_HELLO")]).text == "Hello there."
+    assert "not mounted" in wait_until(
+        lambda: "mounted" in (local.store.writer.error or "") and local.store.writer.error
+    )
+    assert not local.cache.exists()

@@ -1,0 +1,128 @@
+"""Preemption, fairness, hang-ups and loops, through a real worker."""
+
+import json
+import socket
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.support import TOOLS, Local, ask, distance, prose, user, wait_until
+
+SCHEMA = {"type": "object", "properties": {"title": {"type": "string"}}, "required": ["title"]}
+
+
+@pytest.fixture
+def short_slices(monkeypatch):
+    monkeypatch.setattr("qmlxd.scheduler.worker.time_slice", lambda seconds: 0.01)
+
+
+def test_a_short_turn_does_not_wait_for_a_long_prefill(local):
+    long = local.submit([user(prose(6000))])
+    wait_until(lambda: long.record.position)
+    assert local.ask([user("CUE_DONE")]).text == "All done."
+    assert long.record.position < long.record.prompt_tokens
+    assert long.wait().computed == long.record.prompt_tokens
+    assert long.record.pauses >= 1
+
+
+def test_preemption_is_invisible_in_the_output(local, cold, short_slices):
+    jobs = [
+        ([user(prose(700, 1) + " CUE_LONG")], {"max_tokens": 60}),
+        ([user(prose(300, 2))], {"max_tokens": 60, "temperature": 30, "top_k": 0, "seed": 5, "frequency_penalty": 1}),
+        ([user(prose(300, 3) + " CUE_BOTH")], {"tools": TOOLS, "tool_choice": "required"}),
+        (
+            [user(prose(300, 4) + " CUE_JSON")],
+            {"response_format": {"type": "json_schema", "json_schema": {"schema": SCHEMA}}},
+        ),
+    ]
+    together = [pending.wait() for pending in [local.submit(messages, **fields) for messages, fields in jobs]]
+    for (messages, fields), reply in zip(jobs, together, strict=True):
+        alone = cold(messages, **fields)
+        assert reply.record.pauses >= 2
+        assert (reply.tokens, reply.text, reply.finish) == (alone.tokens, alone.text, alone.finish)
+        assert distance(reply, alone) < 1e-3
+    local.settle()
+    assert not local.records("pause")
+    assert not local.store.pinned
+
+
+def test_a_job_whose_checkpoint_cannot_be_kept_is_not_preempted(model, tmp_path, short_slices):
+    with Local(model, tmp_path, cache_max_bytes=1000) as service:
+        replies = [each.wait() for each in [service.submit([user(prose(600, n) + " CUE_DONE")]) for n in range(2)]]
+    assert [(reply.text, reply.record.pauses) for reply in replies] == [("All done.", 0)] * 2
+
+
+def test_a_session_with_two_requests_gets_as_much_as_one_with_eight(local, short_slices):
+    many = [local.submit([user(prose(3000, n))], "many") for n in range(8)]
+    few = [local.submit([user(prose(3000, n))], "few") for n in (8, 9)]
+    wait_until(lambda: sum(each.record.position for each in many + few) > 5000)
+    ours, theirs = (sum(each.record.device_seconds for each in group) for group in (few, many))
+    assert 0.4 <= ours / (ours + theirs) <= 0.6
+
+
+def open_request(daemon, body):
+    data, connection = json.dumps(body).encode(), socket.create_connection(("127.0.0.1", daemon.port))
+    connection.sendall(
+        b"POST /v1/chat/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n" % len(data) + data
+    )
+    return connection
+
+
+@pytest.mark.parametrize("stream", [True, False])
+def test_a_client_that_keeps_hanging_up_gets_further_each_time(daemon, stream):
+    messages, reached = [user(prose(3500, 40 + stream))], 0
+    for _ in range(2):
+        with open_request(daemon, {"messages": messages, "stream": stream}):
+            job = wait_until(lambda: (job := daemon.admin("status")["running"]) and job["computed_tokens"] and job)
+        assert job["reused_tokens"] == reached
+        ended = wait_until(lambda id=job["id"]: (r := daemon.admin("why", id=id)["request"])["finish"] and r)
+        assert ended["finish"] == "cancelled"
+        reached = ended["reused_tokens"] + ended["computed_tokens"]
+    assert ask(daemon, messages).cached == reached > 0
+
+
+def test_a_client_that_does_not_read_does_not_hold_the_worker(daemon):
+    body = {"messages": [user("CUE_LONG slow")], "stream": True, "temperature": 0, "logprobs": True, "top_logprobs": 20}
+    before = daemon.admin("status")["totals"]["generated_tokens"]
+    with open_request(daemon, body) as connection:
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
+        wait_until(lambda: daemon.admin("status")["totals"]["generated_tokens"] >= before + 300)
+        assert ask(daemon, [user("CUE_DONE")]).text == "All done."
+
+
+def test_200_streams_at_once_are_all_right_while_health_answers(daemon):
+    def stream(n):
+        cue, expected = [("CUE_HELLO", "Hello there."), ("CUE_DONE", "All done.")][n % 2]
+        body = {"messages": [user(f"{n} {cue}")], "stream": True, "temperature": 0}
+        lines = daemon.http.post("/v1/chat/completions", json=body).text.splitlines()
+        deltas = [json.loads(line[6:])["choices"][0]["delta"] for line in lines if line.startswith("data: {")]
+        return "".join(delta.get("content", "") for delta in deltas) == expected
+
+    with ThreadPoolExecutor(200) as pool:
+        results = [pool.submit(stream, n) for n in range(200)]
+        wait_until(lambda: daemon.http.get("/health").raise_for_status() and all(each.done() for each in results))
+    assert all(each.result() for each in results)
+
+
+def test_a_cycle_in_the_reasoning_closes_the_think_block(daemon):
+    reply = ask(daemon, [user("CUE_CYCLE")], max_tokens=5000)
+    assert (reply.text, reply.finish) == ("Out of the loop.", "stop")
+    assert 4 <= reply.message["reasoning_content"].count("r49x") <= 6
+
+
+def test_a_cycle_in_the_answer_ends_with_length(daemon):
+    reply = ask(daemon, [user("CUE_STUCK")], max_tokens=5000, logprobs=False, top_logprobs=None)
+    assert reply.finish == "length"
+    assert reply.generated < 800
+
+
+def test_a_thinking_budget_closes_the_think_block(daemon):
+    reply = ask(daemon, [user("CUE_CYCLE")], thinking={"type": "enabled", "budget_tokens": 10})
+    assert (len(reply.message["reasoning_content"].split()), reply.text) == (10, "Out of the loop.")
+
+
+def test_a_turn_that_ends_inside_the_think_block_is_closed_and_answered(daemon):
+    messages = [user("CUE_QUIT")]
+    reply = ask(daemon, messages)
+    assert (reply.message["reasoning_content"], reply.text) == ("Giving up here", "Answered after all.")
+    assert ask(daemon, [*messages, reply.message, user("CUE_DONE")]).cached == reply.prompt + reply.generated

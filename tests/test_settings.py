@@ -1,0 +1,73 @@
+import re
+import threading
+
+import pytest
+
+from qmlxd import cli, paths, settings
+from qmlxd.errors import UserError
+from qmlxd.units import GiB, parse_bytes
+from tests.support import ROOT
+
+
+def load(tmp_path, text, flags=None, encoding="utf-8", **environ):
+    (file := tmp_path / "config.toml").write_bytes(text.encode(encoding))
+    return settings.load(flags or {}, str(file), environ)
+
+
+def test_the_example_names_every_setting_and_each_has_a_flag(tmp_path):
+    text = (ROOT / "config/example.toml").read_text()
+    assert load(tmp_path, text) == settings.Settings()
+    assert load(tmp_path, re.sub(r"(?m)^#(?=\w)", "", text)).cache_max_bytes == 100 * GiB
+    names = set(settings.Settings.__struct_fields__)
+    assert set(settings.read_file(tmp_path / "config.toml")) == names <= set(vars(cli.parse(["serve"])))
+
+
+def test_the_122b_profile_loads():
+    assert "122B" in settings.load({}, str(ROOT / "config/qwen3.5-122b-96gb.toml"), {}).model
+
+
+def test_a_flag_beats_a_variable_beats_the_file(tmp_path):
+    assert load(tmp_path, "port = 1").port == 1
+    assert load(tmp_path, "port = 1", QMLXD_PORT="2").port == 2
+    assert load(tmp_path, "port = 1", {"port": "3"}, QMLXD_PORT="2").port == 3
+    old = load(tmp_path, "", QMLX_API_KEY="old", QMLXD_API_KEY="new", QMLX_KV_CHECKPOINT_MAX_BYTES="0")
+    assert (old.api_key, old.cache_max_bytes) == ("new", 0)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_file_may_have_a_byte_order_mark_crlf_dashes_and_a_tilde(tmp_path, monkeypatch, encoding):
+    monkeypatch.setenv("HOME", "/Users/ada")
+    loaded = load(tmp_path, 'cache-dir = "~/cache"\r\ncache_max_bytes = "2 GiB"\r\n', encoding=encoding)
+    assert (str(loaded.cache_path), loaded.cache_max_bytes) == ("/Users/ada/cache", 2 * GiB)
+
+
+@pytest.mark.parametrize(
+    ("text", "says"),
+    [
+        ("cache_max_byte = 1", "nearest known one is 'cache_max_bytes'"),
+        ('port = "eighty"', "port: bad value 'eighty'"),
+        ('cache_max_bytes = "lots"', "not a size"),
+        ("[server]\nport = 1", "top level"),
+        ("port = ", "not valid TOML"),
+        ("max_context = 9\nmax-context = 9", "set twice"),
+    ],
+)
+def test_a_bad_file_names_the_cause(tmp_path, text, says):
+    with pytest.raises(UserError, match=says):
+        load(tmp_path, text)
+
+
+def test_sizes_parse_in_both_systems():
+    assert [parse_bytes(text) for text in ("500MB", "2 GiB", "1.5kib", "0", "7")] == [5 * 10**8, 2 * GiB, 1536, 0, 7]
+
+
+def test_a_long_home_still_gets_a_socket_path_that_fits(tmp_path, monkeypatch):
+    monkeypatch.setenv("QMLXD_HOME", str(tmp_path / ("long" * 30)))
+    assert len(str(paths.socket_dir() / "admin-65535.sock")) < 104
+
+
+def test_a_volume_that_hangs_is_reported(tmp_path):
+    release = threading.Event()
+    with pytest.raises(UserError, match="did not answer"):
+        paths.probe_volume(tmp_path, 0.05, lambda path: release.wait())
+    release.set()

@@ -1,0 +1,138 @@
+"""Eviction against LRU, on simulated agent traffic at Qwen3.5-122B's sizes.
+
+    python -m tools.simulate [CAP_GIB ...]
+
+The real tree, marks, leases and policy run; only the model and the disk are left out. The baseline
+keeps whole checkpoints in the same tree, shares KV as we do, and evicts the least recently used state.
+"""
+
+import random
+import sys
+from contextlib import nullcontext
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from qmlxd.scheduler.marks import plan_marks
+from qmlxd.store.eviction import Policy, Tier
+from qmlxd.store.lease import Lease, Sizes
+from qmlxd.store.record import Tensor
+from qmlxd.store.store import Store
+from qmlxd.store.tree import Segment
+from qmlxd.units import GiB, KiB, MiB
+
+SIZES = Sizes(token=24 * KiB, state=int(146.5 * MiB), header=12 * KiB, spacing=8192)
+
+
+class Ghost:
+    """A live cache whose tensors have a size but take no memory."""
+
+    lossy = 0
+
+    def __init__(self, position, sizes):
+        self.position, self._sizes = position, sizes
+
+    def _tensors(self, size):
+        return [Tensor("ghost", "U8", (size,), np.broadcast_to(np.uint8(0), (size,)))]
+
+    def copy_kv(self, start, end):
+        return self._tensors((end - start) * self._sizes.token)
+
+    def copy_state(self):
+        return self._tensors(self._sizes.state), ""
+
+
+class NoDisk:
+    """A writer that has always finished."""
+
+    error = None
+
+    def wait_for_room(self, size):
+        return True
+
+    def __getattr__(self, name):
+        return lambda *arguments: None
+
+
+class DisklessStore(Store):
+    def _load(self):
+        self.writer, self.changed = NoDisk(), nullcontext()
+
+
+class Lru(Policy):
+    def rank(self, record):
+        rank = super().rank(record)
+        return rank if rank is None or isinstance(record, Segment) else (Tier.SPARE, record.used)
+
+
+class Turn(NamedTuple):
+    session: str
+    tokens: np.ndarray  # the prompt and the reply
+    system: int
+    prompt: int
+    added: int  # what no cache could have known
+
+
+class Cache:
+    def __init__(self, cap, lru=False, sizes=SIZES):
+        self.sizes, self.store = sizes, DisklessStore(None, Path(), None, cap, token_bytes=sizes.token)
+        if lru:
+            self.store.policy = Lru(self.store.tree, self.store.policy._longest_stub)
+
+    def lease(self, session):
+        return Lease(self.store, self.sizes, (session, session), "")
+
+    def serve(self, turn):
+        """Returns the tokens computed."""
+        lease = self.lease(turn.session)
+        start = lease.find(turn.tokens[: turn.prompt]).position
+        lease.restored()
+        marks = plan_marks(start, turn.prompt - 5, [turn.system], self.sizes.spacing, lease.reach(start))
+        for position, kind in [*sorted(marks.items()), (len(turn.tokens), "reply")]:
+            lease.save(turn.tokens, Ghost(position, self.sizes), kind)
+        lease.close()
+        return turn.prompt - start
+
+
+def traffic(rng, requests=3000, at_once=8):
+    """Agents in tool loops. Each session has one of three 12k system prompts, adds 200 to 4,000 tokens a turn,
+    rests now and then while its user reads, and ends by 130k tokens. One request in twenty is a one-off."""
+    numbers = np.random.default_rng(rng.randrange(2**32))
+
+    def fresh(count):
+        return numbers.integers(0, 248_320, count, np.uint32)
+
+    systems, active, names = [fresh(12_000) for _ in range(3)], {}, map(str, range(10**9))
+    for step in range(requests):
+        if rng.random() < 0.05:
+            yield Turn(next(names), fresh(620), 0, 600, 600)
+            continue
+        while len(active) < at_once:
+            active[next(names)] = [rng.choice(systems), step, rng.randint(30_000, 130_000)]
+        name = min(active, key=lambda name: active[name][1])
+        history, _, limit = active[name]
+        added = round(200 * 20 ** rng.random())
+        tokens = np.concatenate([history, fresh(added + rng.randint(50, 600))])
+        yield Turn(name, tokens, 12_000, len(history) + added, added)
+        rest = rng.uniform(30, 300) if rng.random() < 0.05 else rng.uniform(0, 2)
+        active[name] = [tokens, step + rest, limit]
+        if len(tokens) > limit:
+            del active[name]
+
+
+def measure(cap, lru, seeds=range(3)):
+    computed = floor = warm = turns = 0
+    for seed in seeds:
+        cache = Cache(cap, lru)
+        for turn in traffic(random.Random(seed)):
+            cost = cache.serve(turn)
+            computed, floor, turns = computed + cost, floor + turn.added, turns + 1
+            warm += cost <= turn.added + 1000
+    return f"{warm / turns:.0%} warm, {computed / floor:.2f}x"
+
+
+if __name__ == "__main__":
+    print("| Cap | qmlxd | LRU |\n|---|---|---|")
+    for gib in map(int, sys.argv[1:] or (6, 12, 24)):
+        print(f"| {gib} GiB | {measure(gib * GiB, False)} | {measure(gib * GiB, True)} |", flush=True)

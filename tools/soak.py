@@ -1,0 +1,113 @@
+"""Soak tests on the scripted model, on loopback. Each stops by itself, and exits 1 on a failure.
+
+python -m tools.soak kills [ROUNDS]       SIGKILL at random moments under load, with a small cap
+python -m tools.soak requests [COUNT]     memory, threads and file descriptors over many requests
+"""
+
+import argparse
+import random
+import signal
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+
+import httpx
+import psutil
+
+from tools import scripted_model
+from tools.process import Daemon
+from tools.replay import WORDS, user
+
+CAP = 900_000
+
+
+def top_logprobs(daemon, messages):
+    body = {"messages": messages, "temperature": 0, "logprobs": True, "top_logprobs": 10, "max_tokens": 20}
+    reply = daemon.http.post("/v1/chat/completions", json=body).raise_for_status().json()
+    values = [top["logprob"] for step in reply["choices"][0]["logprobs"]["content"] for top in step["top_logprobs"]]
+    return reply["choices"][0]["message"], values, reply["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+
+def conversations(model, home, rng, count):
+    """Prompts that share a system text and extend each other, each with the logprobs of a cold run."""
+    system, cases = {"role": "system", "content": " ".join(rng.choices(WORDS, k=150))}, []
+    with Daemon(model, home, "--cache-max-bytes", 1) as daemon:
+        for _ in range(count):
+            messages = [system]
+            for _ in range(3):
+                messages = [*messages, user(" ".join(rng.choices(WORDS, k=120)) + " CUE_DONE")]
+                top_logprobs(daemon, [user("Replace the live cache.")])
+                reply, values, cached = top_logprobs(daemon, messages)
+                assert not cached
+                cases.append((messages, values))
+                messages = [*messages, reply]
+    return cases
+
+
+def kills(model, home, rounds, sessions=6):
+    rng = random.Random(0)
+    cases, daemon = conversations(model, home / "cold", rng, sessions), Daemon(model, home, "--cache-max-bytes", CAP)
+    figures = {"rounds": rounds, "replies": 0, "warm": 0, "worst_logprob_error": 0.0, "largest_folder": 0}
+
+    def load(seed):
+        order = random.Random(seed)
+        with suppress(httpx.TransportError):
+            for _ in range(200):
+                messages, expected = order.choice(cases)
+                _, values, cached = top_logprobs(daemon, messages)
+                error = max(abs(one - other) for one, other in zip(values, expected, strict=True))
+                figures["worst_logprob_error"] = max(figures["worst_logprob_error"], error)
+                figures["replies"] += 1
+                figures["warm"] += cached > 0
+
+    for _ in range(rounds):
+        with daemon, ThreadPoolExecutor() as pool:
+            listed = sum(
+                tree["segments"] + tree["states"] for tree in daemon.admin("cache", action="ls", arguments=[])["trees"]
+            )
+            assert len(list(daemon.cache.glob("*/*.safetensors*"))) == listed, "a file leaked"
+            assert not daemon.log("set aside")
+            clients = [pool.submit(load, rng.random()) for _ in range(3)]
+            time.sleep(rng.uniform(0.05, 2.5))
+            daemon.process.send_signal(signal.SIGKILL)
+            for client in clients:
+                client.result()
+        figures["largest_folder"] = max(figures["largest_folder"], daemon.cache_bytes())
+    assert figures["worst_logprob_error"] < 1e-3 and figures["largest_folder"] <= CAP, figures
+    return figures
+
+
+def requests(model, home, count):
+    """New sessions, streamed or not, with some hang-ups. The first fifth fills the bounded tables."""
+
+    def send(n):
+        body = {"messages": [user(f"Request {n} CUE_DONE")], "stream": n % 2 == 0, "max_tokens": 4}
+        with daemon.http.stream("POST", "/v1/chat/completions", json=body, headers={"X-Session-Id": str(n)}) as reply:
+            if n % 10:
+                reply.raise_for_status().read()
+
+    samples = []
+    with Daemon(model, home, "--cache-max-bytes", "5MB") as daemon, ThreadPoolExecutor(4) as pool:
+        process = psutil.Process(daemon.process.pid)
+        for part in range(5):
+            list(pool.map(send, range(part * count // 5, (part + 1) * count // 5)))
+            daemon.settle()
+            samples.append((round(process.memory_info().rss / 2**20, 1), process.num_threads(), process.num_fds()))
+    figures = dict(zip(("rss_mib", "threads", "descriptors"), zip(*samples, strict=True), strict=True))
+    assert all(last - first <= room for first, last, room in zip(samples[0], samples[-1], (10, 4, 4), strict=True)), (
+        figures
+    )
+    return figures
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("test", choices=["kills", "requests"])
+    parser.add_argument("count", type=int, nargs="?")
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        scripted_model.build(model := Path(scratch) / "model", scripted_model.TEMPLATE, scripted_model.SCRIPTS, False)
+        test, default = {"kills": (kills, 200), "requests": (requests, 5000)}[args.test]
+        print(test(model, Path(scratch) / "home", args.count or default))
