@@ -107,7 +107,7 @@ class Service:
             )
         reply = self._reply(request, prompt, max(min(request.max_tokens or context, context - length), 1))
         session = request.session or f"lineage-{prompt.lineage[:8]}"
-        record = RequestRecord(request_id, session, length, reply.limit, arrived)
+        record = RequestRecord(request_id, session, length, length - prompt.tail, reply.limit, arrived)
         sampling = request.sampling.over(self._defaults).over(Sampling(seed=secrets.randbits(63)))
         lease = Lease(self.store, self.engine.sizes, (session, prompt.lineage), prompt.order)
         job = Job(record, prompt, reply, sampling, request.logprobs, lease, emit)

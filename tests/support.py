@@ -25,7 +25,7 @@ __all__ = ["TOOLS", "user", "wait_until"]
 
 ROOT = Path(__file__).parent.parent
 DATA = Path(os.environ["QMLXD_TEST_DATA"]) if os.environ.get("QMLXD_TEST_DATA") else None
-TAIL = 8  # tokens of the generation tail, at most
+TAIL = 10  # tokens of the generation tail, at most
 GREEDY = {"temperature": 0, "logprobs": True, "top_logprobs": 20, "max_tokens": 400}
 
 

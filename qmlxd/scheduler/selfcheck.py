@@ -27,6 +27,15 @@ def check_restore(engine: Engine) -> Json:
     tokens = np.random.default_rng(0).integers(0, min(engine.vocab_size, 2000), _SAVED + _AFTER, np.uint32)
     cache = engine.new_cache()
     engine.prefill(cache, tokens[:_SAVED], len(tokens), logits=False)
+    copy = round_trip(engine, cache, tokens)
+    straight, restored = _top(engine, cache, tokens), _top(engine, copy, tokens)
+    difference = max(abs(one - other) for (_, one), (_, other) in zip(straight, restored, strict=True))
+    lossy = any(slot.bits for slot in engine.layout.slots)
+    return {"tokens": len(tokens), "equal": straight == restored, "largest_difference": difference, "lossy": lossy}
+
+
+def round_trip(engine: Engine, cache: Cache, tokens: Tokens) -> Cache:
+    """A cache, written to a store in a temporary folder and read back."""
     with tempfile.TemporaryDirectory() as scratch:
         folder = Folder(Path(scratch))
         store = Store(folder, folder.choose_tree("0" * 16, bool), TreeInfo(FORMAT, "check", "", []), 0)
@@ -40,10 +49,7 @@ def check_restore(engine: Engine) -> Json:
             restore.read(store, found.match, found.state, restoring)
         finally:
             folder.close()
-    straight, restored = _top(engine, cache, tokens), _top(engine, restoring.finish(), tokens)
-    difference = max(abs(one - other) for (_, one), (_, other) in zip(straight, restored, strict=True))
-    lossy = any(slot.bits for slot in engine.layout.slots)
-    return {"tokens": len(tokens), "equal": straight == restored, "largest_difference": difference, "lossy": lossy}
+    return restoring.finish()
 
 
 def _top(engine: Engine, cache: Cache, tokens: Tokens) -> list[tuple[int, float]]:

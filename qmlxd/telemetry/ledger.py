@@ -22,6 +22,7 @@ class RequestRecord:
     id: str
     session: str
     prompt_tokens: int
+    tail_tokens: int
     max_tokens: int
     arrived: float = field(default_factory=time.monotonic)
     phase: Literal["queued", "restore", "prefill", "decode", "paused", "done"] = "queued"
@@ -169,7 +170,7 @@ class Ledger:
         metrics.reused.labels(record.source).inc(record.reused)
         metrics.generated.inc(record.generated)
         metrics.prefill_kind.labels(
-            "cold" if not record.reused else "exact" if record.computed <= 8 else "extend"
+            "cold" if not record.reused else "exact" if record.computed <= record.tail_tokens else "extend"
         ).inc()
         if not (record.reused and record.source == "memory"):
             metrics.restores.labels("hit" if record.reused else "miss").inc()

@@ -1,0 +1,52 @@
+"""The logit error that int8 and int4 KV cause, on a real model.
+
+    python -m tools.precision [MODEL] [--tokens N]
+
+Prefills Python's own help text, saves and restores it at each precision, and then compares the
+logits of the next 128 tokens of that text with those after a native restore.
+"""
+
+import argparse
+from pydoc_data.topics import topics
+
+import mlx.core as mx
+import numpy as np
+
+import qmlxd.engine  # noqa: F401 - it must choose the BLAS before MLX loads
+from qmlxd.engine.engine import Engine
+from qmlxd.engine.locate import locate
+from qmlxd.engine.text import load_text
+from qmlxd.scheduler.selfcheck import round_trip
+from qmlxd.settings import Settings
+
+AFTER = 128
+
+
+def logits_after_restore(folder, precision, tokens):
+    engine, saved = Engine(folder, Settings(kv_precision=precision)), len(tokens) - AFTER
+    engine.load()
+    cache = engine.new_cache()
+    while cache.position < saved:
+        engine.prefill(cache, tokens[cache.position : engine.plan.chunk_end(cache.position, saved)], len(tokens), False)
+    restored = round_trip(engine, cache, tokens)
+    return engine.model(mx.array(tokens[saved:])[None], cache=restored.layers)[0].astype(mx.float32), engine.sizes.token
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("model", nargs="?", default=Settings().model)
+    parser.add_argument("--tokens", type=int, default=3000)
+    args = parser.parse_args()
+    folder = locate(args.model)
+    text = "\n".join(topics.values())[: 20 * args.tokens]
+    tokens = np.array(load_text(folder).tokenizer.encode(text)[: args.tokens + AFTER], np.uint32)
+    exact, native_bytes = logits_after_restore(folder, "native", tokens)
+    exact_log = exact - mx.logsumexp(exact, axis=-1, keepdims=True)
+    print("| Precision | KV bytes | Mean logit error | Largest | KL divergence | Same top token |\n" + "|---" * 6 + "|")
+    for precision in ("int8", "int4"):
+        logits, size = logits_after_restore(folder, precision, tokens)
+        error, log = mx.abs(logits - exact), logits - mx.logsumexp(logits, axis=-1, keepdims=True)
+        divergence = (mx.exp(exact_log) * (exact_log - log)).sum(axis=-1).mean()
+        same = (logits.argmax(axis=-1) == exact.argmax(axis=-1)).mean()
+        cells = f"{float(error.mean()):.3f} | {float(error.max()):.2f} | {float(divergence):.5f} | {float(same):.1%}"
+        print(f"| {precision} | {size / native_bytes:.2f} | {cells} |")
