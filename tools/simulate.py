@@ -46,7 +46,7 @@ class Ghost:
 class NoDisk:
     """A writer that has always finished."""
 
-    error = None
+    error, size = None, 0
 
     def wait_for_room(self, size):
         return True

@@ -1,0 +1,64 @@
+"""Measure qmlxd against its baselines, taking turns within one run.
+
+    python -m tools.bench [GROUP ...] [--model MODEL] [--peer URL] [--chart FILE.svg]
+
+Prints a Markdown table of medians, with the lowest and highest run. It needs about 15 GB of memory and
+of disk. With --model, two copies of the model are in memory at once.
+"""
+
+import argparse
+import os
+import platform
+import tempfile
+from importlib.metadata import version
+from pathlib import Path
+
+import mlx.core as mx
+
+from qmlxd.engine import device
+from qmlxd.engine.locate import locate
+from qmlxd.telemetry import log
+from tools import scripted_model
+from tools.bench import rows, serving, store
+
+GROUPS = {
+    group.__name__: group
+    for group in (
+        *(store.restores, store.precisions, store.stall, store.growth, serving.tokenising, serving.first_token),
+        *(serving.repeat, serving.prefill, serving.decode_real, serving.decode, serving.agents, serving.start_up),
+    )
+}
+
+parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+parser.add_argument("groups", nargs="*", metavar="GROUP", help=f"any of: {' '.join(GROUPS)}")
+parser.add_argument("--model", help="a folder or hub name (default: the scripted model, and SmolLM2 for decode_real)")
+parser.add_argument("--peer", action="append", default=[], metavar="URL", help="another server with the same model")
+parser.add_argument("--peer-model", help="the model name that the peers want (default: the folder)")
+parser.add_argument("--runs", type=int, default=5)
+parser.add_argument("--scratch", type=Path, help="a folder on the disk to measure (default: the temporary folder)")
+parser.add_argument("--chart", type=Path)
+options = parser.parse_args()
+if unknown := set(options.groups) - set(GROUPS):
+    parser.error(f"no group is named {min(unknown)}")
+
+log.configure(None, to_stderr=False)
+device.check_in_place()
+with tempfile.TemporaryDirectory(dir=options.scratch) as scratch:
+    options.scratch, groups = Path(scratch), options.groups or list(GROUPS)
+    if "decode_real" in groups:
+        options.real_model = locate(options.model or "HuggingFaceTB/SmolLM2-135M-Instruct")
+    if options.model:
+        options.model = locate(options.model).absolute()
+    else:
+        options.model = options.scratch / "scripted"
+        scripted_model.build(options.model, scripted_model.TEMPLATE, scripted_model.SCRIPTS, odd_cuts=False)
+    machine = f"{mx.device_info()['device_name']}, {os.cpu_count()} cores, {platform.system()}"
+    print(f"{machine}; MLX {version('mlx')}, mlx-lm {version('mlx-lm')}\n\n{rows.HEADER}", flush=True)
+    results = []
+    for name in groups:
+        for row in GROUPS[name](options):
+            results.append(row)
+            print(row.markdown(), flush=True)
+        device.release()
+if options.chart:
+    options.chart.write_text(rows.chart(results))

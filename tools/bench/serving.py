@@ -1,0 +1,257 @@
+"""Whole servers, through HTTP on loopback."""
+
+import json
+import shutil
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
+
+import httpx
+import mlx.core as mx
+import numpy as np
+import psutil
+from mlx_lm.generate import generate_step
+
+from qmlxd.api import body
+from qmlxd.api.chat import Chat
+from qmlxd.engine.engine import Engine
+from qmlxd.engine.text import load_text
+from qmlxd.prompt.builder import Builder
+from qmlxd.prompt.template import Template
+from qmlxd.prompt.vocabulary import Vocabulary
+from qmlxd.settings import Settings
+from qmlxd.store.folder import Folder
+from qmlxd.store.lease import Sizes
+from qmlxd.store.store import Store
+from tools.bench.rows import Row, alternate, timed
+from tools.bench.store import add_records, forget_pages
+from tools.process import Daemon, free_port, wait_until
+from tools.replay import TOOLS, Client, user
+
+MLX_LM_SERVER = "import qmlxd.engine; from mlx_lm.server import main; main()"  # with the BLAS that we get
+
+
+@contextmanager
+def ours(options, model=None):
+    with Daemon(model or options.model, home := options.scratch / "home") as daemon:
+        client = Client(daemon.url, model or options.model)
+        client.daemon, client.name, client.pid = daemon, "qmlxd", daemon.process.pid
+        client.chat([user("Warm up.")], max_tokens=8)
+        yield client
+    shutil.rmtree(home)
+
+
+@contextmanager
+def mlx_lm_server(options):
+    url = f"http://127.0.0.1:{(port := free_port())}"
+    command = [sys.executable, "-c", MLX_LM_SERVER, "--model", options.model, "--port", str(port)]
+    process = subprocess.Popen(command, stderr=subprocess.DEVNULL, stdout=subprocess.DEVNULL)
+
+    def answers():
+        with suppress(httpx.TransportError):
+            return httpx.get(f"{url}/health", trust_env=False).status_code == 200
+
+    try:
+        wait_until(answers, 600, "mlx_lm.server")
+        client = Client(url, options.model)
+        client.name, client.pid = "`mlx_lm.server`", process.pid
+        client.chat([user("Warm up.")], max_tokens=8)
+        yield client
+    finally:
+        process.kill()
+        process.wait()
+
+
+@contextmanager
+def servers(options):
+    """Ours first, then the baselines."""
+    with ExitStack() as stack:
+        clients = [stack.enter_context(ours(options)), stack.enter_context(mlx_lm_server(options))]
+        for url in options.peer:
+            clients.append(peer := Client(url, options.model, options.peer_model))
+            peer.name, peer.pid = url, None
+        yield clients
+
+
+def versus(name, unit, clients, results, target):
+    for client, theirs in zip(clients[1:], results[1:], strict=True):
+        yield Row(name, client.name, unit, results[0], theirs, target)
+
+
+def first_token(options):
+    """Both servers get the same turns: a reply and a short question, with no reasoning to drop."""
+
+    def contender(client):
+        sessions, off = [[user(client.prose(6000))] for _ in range(2)], {"enable_thinking": False}
+
+        def turn():
+            sessions.reverse()
+            if client.name == "qmlxd":
+                client.daemon.settle()  # so that it restores from disk, not from its write queue
+            else:
+                time.sleep(1)
+            reply = client.chat(sessions[0], max_tokens=8, chat_template_kwargs=off)
+            assert len(sessions[0]) == 1 or reply.cached > 5900 or not client.pid, f"{client.name} missed"
+            sessions[0] += [reply.message, user("And then?")]
+            return reply.ttft
+
+        turn(), turn()
+        return turn
+
+    with servers(options) as clients:
+        results = alternate(3 * options.runs, *map(contender, clients))
+        yield from versus("Warm first token, two 6k sessions alternating", "s", clients, results, 1.0)
+
+
+def repeat(options):
+    cold, warm = [], []
+    with ours(options) as client:
+        for _ in range(min(options.runs, 3)):
+            messages = [user(client.prose(32_000))]
+            cold.append(client.chat(messages, max_tokens=8).ttft)
+            client.daemon.settle()
+            forget_pages(client.daemon.records())
+            warm.append(client.chat(messages, max_tokens=8).ttft)
+    yield Row("First token of a repeated 32k prompt, from disk", "Our own cold time", "s", warm, cold, 1 / 300)
+
+
+def bare_model(folder):
+    """The model as the daemon loads it, so that both sides compute in the same dtype."""
+    engine = Engine(folder, Settings(wired_limit=False))
+    engine.load()
+    return engine.model, load_text(folder).tokenizer
+
+
+def bare_run(model, tokenizer, messages, count):
+    """The prompt's length, and when generate_step gave each token."""
+    prompt = mx.array(tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"])
+    started = time.perf_counter()
+    return len(prompt), [time.perf_counter() - started for _ in generate_step(prompt, model, max_tokens=count)]
+
+
+def prefill(options):
+    model, tokenizer = bare_model(options.model)
+    bare_run(model, tokenizer, [user("Warm up.")], 2)
+    with ours(options) as client:
+
+        def served():
+            reply = client.chat([user(client.prose(8000))], max_tokens=4)
+            client.daemon.settle()
+            return (reply.prompt - reply.cached) / reply.ttft
+
+        def bare():
+            length, times = bare_run(model, tokenizer, [user(client.prose(8000))], 1)
+            return length / times[0]
+
+        results = alternate(options.runs, served, bare)
+    yield Row("Cold prefill of 8k, checkpoints on", "`generate_step`", "tok/s", *results, 0.95)
+
+
+def decode_rate(client, messages, count):
+    reply = client.chat(messages, max_tokens=count)
+    return (reply.generated - 1) / (reply.seconds - reply.ttft)
+
+
+def decode_real(options):
+    (model, tokenizer), messages = bare_model(options.real_model), [user("Write a long story about a lighthouse.")]
+    bare_run(model, tokenizer, messages, 2)
+
+    def bare():
+        _, times = bare_run(model, tokenizer, messages, 129)
+        return 127 / (times[-2] - times[0])  # its last token comes early: no step is started behind it
+
+    with ours(options, options.real_model) as client:
+        results = alternate(2 * options.runs, lambda: decode_rate(client, messages, 128), bare)
+    yield Row("Streamed decode, real weights", "`generate_step`", "tok/s", *results, 0.97)
+
+
+def decode(options):
+    messages = [user("Write a long story about a lighthouse. CUE_LONG")]
+    with servers(options) as clients:
+        results = alternate(2 * options.runs, *(lambda c=client: decode_rate(c, messages, 300) for client in clients))
+        yield from versus("Streamed decode", "tok/s", clients, results, 1.0)
+
+
+def agent_sessions(client):
+    """Three sessions of 20 turns of 1,000 tokens. With the scripted model, every fifth turn is the user's."""
+    system = {"role": "system", "content": client.prose(2000)}
+
+    def session(texts):
+        messages, replies = [system], []
+        for n, text in enumerate(texts):
+            calls = messages[-1].get("tool_calls")
+            sender = {"role": "tool", "tool_call_id": calls[0]["id"]} if calls else {"role": "user"}
+            messages.append(sender | {"content": f"{text} {'CUE_DONE' if n % 5 == 4 else 'CUE_READ'}"})
+            replies.append(client.chat(messages, tools=TOOLS, max_tokens=64))
+            messages.append(replies[-1].message)
+        return replies
+
+    texts, started = [[client.prose(1000) for _ in range(20)] for _ in range(3)], time.perf_counter()
+    with ThreadPoolExecutor(3) as pool:
+        replies = [reply for some in pool.map(session, texts) for reply in some]
+    seconds, added = time.perf_counter() - started, sum(client.count(f"{t} CUE_READ") for some in texts for t in some)
+    offered, computed = sum(r.prompt for r in replies), sum(r.prompt - r.cached for r in replies)
+    time.sleep(3)
+    counters = getattr(psutil.Process(client.pid), "io_counters", None) if client.pid else None
+    written = f"{counters().write_bytes / 2**20:.1f} MiB" if counters else "an unknown amount"
+    print(f"{client.name}: offered {offered:,}, computed {computed / offered:.1%}, wrote {written}", file=sys.stderr)
+    return computed, added + replies[0].prompt - 1000, seconds
+
+
+def agents(options):
+    with servers(options) as clients:
+        computed, floors, seconds = (
+            [[figure] for figure in each] for each in zip(*map(agent_sessions, clients), strict=True)
+        )
+        name = "Three agents, tokens computed"
+        yield Row(name, "What the clients added", "tokens", computed[0], floors[0], 1.05)
+        yield from versus(name, "tokens", clients, computed, None)
+        yield from versus("Three agents, wall time", "s", clients, seconds, None)
+
+
+def tokenising(options):
+    text, client = load_text(options.model), Client("", options.model)
+    template = Template(text.render, str(text.tokenizer.chat_template))
+    builder, messages = Builder(Vocabulary(text.tokenizer, text.dialect), template, text.dialect, Settings()), []
+
+    def grow():
+        reply = {"role": "assistant", "content": client.prose(100), "reasoning_content": ""}
+        messages.extend([reply, user(client.prose(530))] if messages else [user(client.prose(530))])
+        return json.dumps({"messages": messages, "tools": TOOLS}).encode()
+
+    def served(data):
+        return builder.build(Chat(body.parse(data), "").request).tokens
+
+    def whole(data):
+        request = json.loads(data)
+        return text.tokenizer.apply_chat_template(request["messages"], request["tools"], add_generation_prompt=True)
+
+    served([grow() for _ in range(200)][-1])
+    bodies = [grow() for _ in range(3 * options.runs)]
+    first, second = iter(bodies), iter(bodies)
+    results = alternate(
+        len(bodies), lambda: timed(lambda: served(next(first))), lambda: timed(lambda: whole(next(second)))
+    )
+    yield Row("Body to tokens, a follow-up at 130k", "Rendering and tokenising it all", "s", *results, 0.25)
+
+
+def start_up(options):
+    full, empty = (Daemon(options.model, options.scratch / name) for name in ("full", "empty"))
+    for daemon in (full, empty):
+        daemon.start().stop()
+    folder = Folder(full.cache)
+    store = Store(folder, folder.trees()[0], None, 0)
+    add_records(store, Sizes(512, 29_000, 2048, 0), 10_000, np.random.default_rng(0))
+    store.close()
+    folder.close()
+    assert len(full.records()) >= 10_000
+
+    def start(daemon):
+        seconds = timed(daemon.start)
+        daemon.stop()
+        return seconds
+
+    results = alternate(options.runs, lambda: start(full), lambda: start(empty))
+    yield Row("Start-up with 10,000 records", "An empty cache", "s", *results, 1 + 2 / np.median(results[1]))
