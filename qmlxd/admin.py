@@ -46,6 +46,7 @@ class Admin:
         return {
             "state": daemon.state,
             "pid": os.getpid(),
+            "service": daemon.launchd,
             "busy": bool(service and service.worker.busy),
             "model": settings.model_name,
             "host": settings.host,

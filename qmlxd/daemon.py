@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import json
 import logging
 import resource
 import signal
@@ -9,6 +10,7 @@ import socket
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import anyio
@@ -38,9 +40,9 @@ _STOP_SECONDS = 30  # for the chunk in flight. With the store's flush it stays u
 
 
 class Daemon:
-    def __init__(self, settings: Settings, notes: Callable[[], None] = lambda: None) -> None:
+    def __init__(self, settings: Settings, launchd: bool = False, notes: Callable[[], None] = lambda: None) -> None:
         """`notes` logs what would be noise before a failure to start."""
-        self.settings, self._notes = settings, notes
+        self.settings, self.launchd, self._notes = settings, launchd, notes
         self._listener = sockets.listen(settings.host, settings.port)
         address, self.port = self._listener.getsockname()[:2]
         self._loopback = is_loopback(address)
@@ -89,6 +91,7 @@ class Daemon:
     def _own_the_model(self) -> None:
         try:
             model = locate(self.settings.model)
+            self._note_start(model)
             from qmlxd.service import Service  # importing MLX takes seconds, and /health already answers
 
             # Importing mlx-lm sets the limit to 2,048, which 1,024 requests and a restore could reach.
@@ -104,6 +107,15 @@ class Daemon:
             self._failure = error
             self._loop.call_soon_threadsafe(self._ending.set)
 
+    def _note_start(self, model: Path) -> None:
+        if not self._loopback and not self.settings.api_key:
+            log.warning("listening beyond loopback with no API key: anyone on the network can use the model")
+        with suppress(OSError):
+            paths.start_error_file().unlink(missing_ok=True)
+            paths.run_dir().mkdir(mode=0o700, parents=True, exist_ok=True)
+            name = str(model.absolute()) if model == Path(self.settings.model) else self.settings.model
+            paths.last_start_file().write_text(json.dumps({"model": name, "cache_dir": str(self.folder.root)}))
+
     def _ready(self, service: "Service") -> None:
         self.service, settings = service, self.settings
         if self.state != "loading":
@@ -111,10 +123,6 @@ class Daemon:
         self.state = "ready"
         self._loaded.set()
         self._notes()
-        with suppress(OSError):
-            paths.start_error_file().unlink(missing_ok=True)
-        if not self._loopback and not settings.api_key:
-            log.warning("listening beyond loopback with no API key: anyone on the network can use the model")
         host = f"[{settings.host}]" if ":" in settings.host else settings.host
         log.info("ready", url=f"http://{host}:{self.port}", **service.describe())
 

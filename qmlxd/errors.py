@@ -24,3 +24,8 @@ def refuse(field: str, why: str) -> RequestError:
 
 def one_line(error: BaseException) -> str:
     return " ".join(str(error).split())[:400] or type(error).__name__
+
+
+def printable(value: object) -> str:
+    """Text that is safe on a terminal: control characters are spelled out."""
+    return "".join(character if character.isprintable() else repr(character)[1:-1] for character in str(value))

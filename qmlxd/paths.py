@@ -40,6 +40,16 @@ def start_error_file() -> Path:
     return run_dir() / "start-error.txt"
 
 
+def last_start_file() -> Path:
+    """The model and the cache folder of the last daemon, for qmlxctl to use while none runs."""
+    return run_dir() / "last-start.json"
+
+
+def service_key_file() -> Path:
+    """The API key that `service install` was given. A plist is readable by others, so it is kept here."""
+    return run_dir() / "service-key"
+
+
 def socket_dir() -> Path:
     """The folder of the admin sockets: the run folder, unless its path is too long for a socket."""
     folder = run_dir()

@@ -6,7 +6,7 @@ from msgspec import Struct, field
 
 Json = dict[str, Any]
 Role = Literal["system", "user", "assistant", "tool"]
-EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
+EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 
 
 class Call(Struct):

@@ -44,7 +44,7 @@ class Service:
         vocabulary = Vocabulary(text.tokenizer, dialect)
         template = Template(text.render, str(text.tokenizer.chat_template)) if text.render else None
         self.builder = Builder(vocabulary, template, dialect, settings)
-        self._grammars = Grammars(text.tokenizer, engine.vocab_size, dialect)
+        self._grammars = Grammars(text.tokenizer, vocabulary.token_bytes, engine.vocab_size, dialect)
         self._spelling = Spelling.of(dialect, lambda text: vocabulary.encode(text).tolist(), vocabulary.token_bytes)
         self._defaults = Sampling(
             temperature=settings.default_temperature,
@@ -136,4 +136,5 @@ class Service:
             one_call=not choice.parallel,
             calls_in_reasoning=grammar is None,
         )
-        return Reply(self._spelling, parser, limit, grammar, request.thinking.budget, choice.mode == "none")
+        budget = 0 if prompt.thinking_off else request.thinking.budget  # some templates cannot turn it off
+        return Reply(self._spelling, parser, limit, grammar, budget, choice.mode == "none")

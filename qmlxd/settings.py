@@ -51,6 +51,11 @@ class Settings(Struct, frozen=True):
         return Path(self.cache_dir).absolute() if self.cache_dir else paths.cache_dir()
 
     @property
+    def origins(self) -> list[str]:
+        """As browsers write them."""
+        return [origin.rstrip("/").lower() for origin in self.allow_origins]
+
+    @property
     def model_name(self) -> str:
         return self.served_model_name or self.model
 
@@ -69,8 +74,13 @@ def config_path(flag: str | None) -> Path | None:
     return paths.config_file() if paths.config_file().exists() else None
 
 
-def load(flags: Mapping[str, Any], config: str | None = None, environ: Mapping[str, str] = os.environ) -> Settings:
-    values = read_file(path) if (path := config_path(config)) else {}
+def load(
+    flags: Mapping[str, Any],
+    config: str | None = None,
+    environ: Mapping[str, str] = os.environ,
+    defaults: Mapping[str, Any] | None = None,
+) -> Settings:
+    values = {**(defaults or {}), **(read_file(path) if (path := config_path(config)) else {})}
     for name in _TYPES:
         for variable in (QMLX_VARIABLES.get(name), f"QMLXD_{name.upper()}"):
             if variable and environ.get(variable):
@@ -102,8 +112,8 @@ def read_file(path: Path) -> dict[str, Any]:
     # The service has another working folder than the shell, so a file's paths start at the file.
     if "cache_dir" in values:
         values["cache_dir"] = str(path.parent / values["cache_dir"])
-    if values.get("model", "").startswith(("./", "../")):
-        values["model"] = str(path.parent / values["model"])
+    if (model := values.get("model")) and (model.startswith(".") or os.path.isdir(path.parent / model)):  # noqa: PTH112
+        values["model"] = str(path.parent / model)
     return values
 
 
@@ -115,6 +125,8 @@ def _convert(name: str, value: Any, source: str) -> Any:
                 value = parse_bytes(value)
             elif name == "allow_origins":
                 value = value.replace(",", " ").split()
+            elif _TYPES[name] is bool:
+                value = {"on": True, "yes": True, "off": False, "no": False}.get(value.lower(), value)
             elif name in ("model", "cache_dir"):
                 value = os.path.expanduser(value)  # noqa: PTH111 - Path would rewrite a hub name's slashes
         return msgspec.convert(value, _TYPES[name], strict=False)

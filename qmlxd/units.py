@@ -3,7 +3,7 @@
 import re
 
 KiB, MiB, GiB = 2**10, 2**20, 2**30
-_SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([kmgt])(i)?)?b?", re.IGNORECASE)
+_SIZE = re.compile(r"(\d{1,20}(?:\.\d+)?)\s*(?:([kmgt])(i)?)?b?", re.IGNORECASE)
 
 
 def parse_bytes(text: str) -> int:

@@ -1,9 +1,4 @@
 import json
-import os
-
-os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # tests run side by side
-
-import qmlxd.engine  # noqa: F401, I001 - it must choose the BLAS before MLX loads
 import resource
 
 import mlx.core as mx

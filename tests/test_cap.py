@@ -16,13 +16,13 @@ SESSION_BYTES = 340_000  # a conversation of about 550 tokens, with one state
 @pytest.fixture
 def capped(model, tmp_path, monkeypatch):
     """A service whose folder is measured at its fullest: just after each write."""
-    services, sizes, publish = [], [], Writer.publish
+    services, sizes, publish = [], [], Writer._publish
 
     def measured(self, payload):
         publish(self, payload)
         sizes.extend(service.size() for service in services)
 
-    monkeypatch.setattr(Writer, "publish", measured)
+    monkeypatch.setattr(Writer, "_publish", measured)
 
     def start(cap, **settings):
         services.append(Local(model, tmp_path / "capped", cache_max_bytes=int(cap), **settings))
@@ -32,9 +32,9 @@ def capped(model, tmp_path, monkeypatch):
     assert 0 < max(sizes) <= services[-1].store.cap
 
 
-def take_turns(service, seeds, rounds):
+def take_turns(service, seeds, rounds, opening=lambda seed: [user(prose(420, seed))]):
     """Returns, round by round, whether each session's turn was warm."""
-    histories, warm = {seed: [user(prose(420, seed))] for seed in seeds}, []
+    histories, warm = {seed: opening(seed) for seed in seeds}, []
     for _ in range(rounds):
         warm.append([])
         for seed, messages in histories.items():
@@ -56,6 +56,36 @@ def test_abandoned_sessions_give_way_to_new_ones(capped, old_rounds):
     with capped(4.4 * SESSION_BYTES) as service:
         take_turns(service, range(4), old_rounds)
         assert take_turns(service, range(10, 14), 3)[2] == [True] * 4
+
+
+def test_kv_behind_a_branch_is_freed_with_its_session(capped):
+    def opening(seed):
+        return [system(f"{prose(60, 99)} {seed} {prose(360, seed)}"), user("Go.")]
+
+    with capped(4.6 * SESSION_BYTES) as service:
+        take_turns(service, range(4), 2, opening)
+        assert take_turns(service, range(10, 14), 4, opening)[2:] == [[True] * 4] * 2
+
+
+def test_a_resting_agent_outlasts_conversations_abandoned_before_it(capped):
+    with capped(5.5 * SESSION_BYTES) as service:
+        take_turns(service, range(4), 1)
+        messages = [user(prose(420, 20))]
+        for _ in range(4):
+            messages += [service.ask(messages, "resting").message, user("On.")]
+        for seed in (21, 22, 23):
+            take_turns(service, [seed], 3)
+        assert service.ask(messages, "resting").computed < 60
+
+
+def test_jobs_finish_on_a_disk_that_writes_but_cannot_read(local, monkeypatch):
+    def broken(*arguments):
+        raise OSError(errno.EMFILE, "Too many open files")
+
+    monkeypatch.setattr("qmlxd.store.restore._read_segment", broken)
+    monkeypatch.setattr("qmlxd.scheduler.worker.time_slice", lambda seconds: 0.01)
+    pending = [local.submit([user(prose(900, seed) + " CUE_DONE")]) for seed in range(2)]
+    assert [each.wait().text for each in pending] == ["All done."] * 2
 
 
 def test_another_models_bytes_count_and_go_first(model, tmp_path, capped):
@@ -92,6 +122,7 @@ def test_an_interval_state_never_displaces_a_next_turn_checkpoint(model, tmp_pat
 def test_a_conversation_larger_than_the_cap_keeps_its_longest_prefix(capped, cold):
     messages = [user(prose(1600) + " CUE_DONE")]
     with capped(600_000) as service:
+        service.ask([user(prose(300, 1))])
         service.ask(messages)
         service.settle()
         second, third = service.ask(messages), service.ask(messages)
@@ -116,7 +147,7 @@ def test_a_full_disk_warns_once_and_recovers_by_itself(local, monkeypatch):
 
     local.store.writer.limit = 400_000
     with capture_logs() as logs:
-        monkeypatch.setattr(Writer, "publish", full)
+        monkeypatch.setattr(Writer, "_publish", full)
         for seed in range(4):
             assert local.ask([user(prose(300, seed) + " CUE_DONE")]).text == "All done."
             assert local.store.writer.size <= 410_000
@@ -130,8 +161,8 @@ def test_a_full_disk_warns_once_and_recovers_by_itself(local, monkeypatch):
 
 
 def test_a_stuck_disk_holds_neither_memory_nor_requests(local, monkeypatch):
-    unstuck, publish = threading.Event(), Writer.publish
-    monkeypatch.setattr(Writer, "publish", lambda self, payload: unstuck.wait() and publish(self, payload))
+    unstuck, publish = threading.Event(), Writer._publish
+    monkeypatch.setattr(Writer, "_publish", lambda self, payload: unstuck.wait() and publish(self, payload))
     local.store.writer.limit = 400_000
     with capture_logs() as logs:
         for seed in range(4):

@@ -67,6 +67,48 @@ def test_why_shows_the_old_word_and_the_new(daemon):
     assert "No miss" in daemon.ctl("why", ask(daemon, prompt("margarine")).id).stdout
 
 
+FOX = "The quick brown fox jumps over the lazy dog. " * 20
+
+
+@pytest.mark.parametrize(
+    ("template", "old", "new", "where"),
+    [
+        ([f"{FOX}WORD {FOX}", "Go."], "apple", "banana", (0, "system")),
+        ([f"{prose(300, 33)} Today is WORD.", "Go."], "Monday", "Tuesday", (0, "system")),
+        ([prose(300, 34), "Now paint the big round WORD red for me."], "apple", "banana", (1, "user")),
+        (["Be brief.", f"{prose(100, 35)} WORD au lait"], "café", "cafè", (1, "user")),
+    ],
+)
+def test_an_edit_is_found_wherever_it_is(local, template, old, new, where):
+    for word in (old, new):
+        miss = local.ask(
+            [system(template[0].replace("WORD", word)), user(template[1].replace("WORD", word))]
+        ).record.miss
+    assert (miss.cause, (miss.message, miss.role)) == ("diverged", where)
+    assert (old in miss.old, new in miss.new) == (True, True)
+
+
+def test_each_other_cause_is_named(local):
+    messages = [system(prose(100)), user("Hello")]
+    first = local.ask(messages)
+    messages += [first.message, user("More")]
+    assert (first.record.miss.cause, local.ask(messages).record.miss) == ("new", None)
+    assert local.ask([messages[0], user(prose(100, 1))]).record.miss.cause == "new"
+    miss = local.ask([*messages[:2], first.message | {"reasoning_content": ""}, messages[3]]).record.miss
+    assert (miss.cause, miss.message, miss.role) == ("diverged", 2, "assistant")
+    local.ask([user(prose(400, 2))])
+    local.settle()
+    with local.store.changed:
+        for state in [each for each in local.store.tree.records() if each.meta.kind in ("turn", "reply")]:
+            local.store.remove(state)
+    assert local.ask([user(prose(400, 2))]).record.miss.cause == "evicted"
+    local.settle()
+    with local.store.changed:
+        for state in [each for each in local.store.tree.records() if each.meta.kind in ("turn", "reply")]:
+            local.store.remove(state)
+    assert local.ask([user(prose(400, 2))], "a stranger").record.miss.cause == "no state there"
+
+
 def test_sessions_are_named_by_each_clients_header(daemon):
     headers = [{"x-session-id": "child", "x-parent-session-id": "[red]parent"}, {"x-claude-code-session-id": "claude"}]
     for each in headers:
@@ -184,7 +226,13 @@ def test_the_service_commands_drive_launchctl(tmp_path):
     bootstrap, bootout = f"bootstrap {domain} {plist}", f"bootout {domain}/dev.qmlxd"
     assert "not installed" in mac.ctl("service", "start").stderr
     assert calls("install") == [bootstrap]
-    assert calls("install", "--port", "9") == [bootout, bootstrap]
+    assert calls("install", "--port", "9", "--api-key", "sesame") == [bootout, bootstrap]
+    key = mac.home / "run/service-key"
+    assert (key.read_text(), stat.S_IMODE(key.stat().st_mode), "sesame" in plist.read_text()) == (
+        "sesame",
+        0o600,
+        False,
+    )
     assert calls("restart") == [f"kickstart -k {domain}/dev.qmlxd"]
     assert (calls("stop"), calls("stop"), calls("start")) == ([bootout], [], [bootstrap])
     assert (calls("uninstall"), plist.exists()) == ([bootout], False)
@@ -193,8 +241,10 @@ def test_the_service_commands_drive_launchctl(tmp_path):
 def test_the_plists_command_line_starts_the_daemon_and_a_bad_config_does_not_loop(model, tmp_path):
     home, port = tmp_path / "a <home> & more", free_port()
     daemon = Daemon(None, home)
-    assert "no place for a key" in daemon.ctl("service", "install", "--dry-run", "--api-key", "sesame").stderr
-    (home / "config.toml").write_text('api_key = "sesame"')
+    assert "--launchd" in (printed := daemon.ctl("service", "install", "--dry-run", "--api-key", "sesame").stdout)
+    assert "sesame" not in printed
+    (home / "run").mkdir()
+    (home / "run/service-key").write_text("sesame")
     command = [BIN / "qmlxctl", "service", "install", model.name, "--dry-run", "--port", str(port)]
     printed = subprocess.run(command, env=environment(home), cwd=model.parent, capture_output=True, check=True).stdout
     plist = plistlib.loads(printed)
@@ -208,6 +258,7 @@ def test_the_plists_command_line_starts_the_daemon_and_a_bad_config_does_not_loo
     try:
         states = [wait_until(lambda: daemon.sockets(port) and daemon.admin("status", port))["state"]]
         states.append(wait_until(lambda: (state := daemon.admin("status", port)["state"]) != "loading" and state))
+        assert daemon.admin("status", port)["api_key"]
     finally:
         process.terminate()
     assert (states, process.wait(60)) == (["loading", "ready"], 0)

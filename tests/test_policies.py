@@ -47,7 +47,7 @@ def test_eviction_takes_the_lowest_tier_and_no_more_than_it_needs(seed):
         assert (victim is None) == (not ranks)
         if victim:
             tier, worth = policy.rank(victim)
-            assert not victim.pins
+            assert not victim.pins or max(victim.pins) < victim.meta.end
             assert store.size > store.limit - 2 * cache.sizes.state
             assert tier == min(ranks)[0]
             # The worth of a spare or idle state moves with its neighbours, and is refreshed lazily.
@@ -124,9 +124,9 @@ def test_a_stream_of_newcomers_starves_nobody(own_sessions):
 )
 def test_marks_lie_between_the_restore_and_what_the_cache_can_keep(start, added, prefixes, reach):
     marks = plan_marks(start, start + added, prefixes, 8192, reach)
+    assert marks.pop(start + added) == "turn"
     assert all(start <= mark <= max(min(start + added, reach), start) for mark in marks)
-    assert marks[max(marks)] == "turn"
-    assert (max(marks) == start + added) == (reach >= start + added)
+    assert ("turn" in marks.values()) == (reach < start + added)
     assert sum(kind is not None for kind in marks.values()) <= 4 + added // 8192
 
 

@@ -221,3 +221,34 @@ def test_honest_repetition_is_left_alone():
     table = [token for row in range(500) for token in (1, 100 + row, 1, 0, 1, 0, 1, 0, 1, 2)]
     assert first_loop(table, "reasoning") is None
     assert first_loop([1, 0, 1, 0, 1, 2] * 100, "answer") is None
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        (
+            f"{call(text='a')}\nI closed it with </parameter>.",
+            [*called(text="a"), Text("I closed it with </parameter>.")],
+        ),
+        (f"{call(text='a')}\nAnd\n{bare(text='b')}", [*called(text="a"), Text("And"), *called(text="b")]),
+        (f"<tool_call>\n{bare(text='a')}\nDone.", [*called(text="a"), Text("Done.")]),
+        (call(text="a").replace("</function>\n", "") + call(text="b"), [*called(text="a"), *called(text="b")]),
+        (call(text="a").replace("</parameter>\n", "") + call(text="b"), [*called(text="a"), *called(text="b")]),
+        (f"```\nx = 1```\n{call(text='a')}\nDone.", [Text("```\nx = 1```"), *called(text="a"), Text("Done.")]),
+    ],
+)
+def test_a_models_slips_around_a_call_lose_nothing(text, expected):
+    assert parse(text) == expected
+
+
+@pytest.mark.parametrize(
+    "value", ["a</parameter><parameter=zzz>b", f"See:\n{call(maybe='x', count=1)}\n{'and so on ' * 99}", call(count=1)]
+)
+def test_a_value_may_quote_a_whole_call(value):
+    assert parse(call(text=value, count=2)) == called(text=value, count=2)
+
+
+def test_long_text_after_a_call_streams():
+    parser = Parser(QWEN, TOOLS, [])
+    assert merged(parser.feed(call(text="a") + "x" * 400))[:2] == called(text="a")
+    assert parser.feed("more") == [Text("more")]

@@ -41,10 +41,10 @@ def test_each_turn_writes_only_its_new_kv(local):
 def test_a_record_is_a_safetensors_file(local):
     reply = local.ask([user(prose(100))])
     local.settle()
-    segment = local.records("segment")[0]
+    segment = local.records("segment")[1]
     tensors = safetensors.numpy.load_file(segment.path)
-    assert tensors["3.keys"].shape == (1, segment.end, 64)
-    assert reply.prompt - TAIL <= len(tensors["tokens"]) == segment.end
+    assert tensors["3.keys"].shape == (1, len(tensors["tokens"]), 64)
+    assert reply.prompt - TAIL <= segment.start + len(tensors["tokens"]) == segment.end
     assert safetensors.numpy.load_file(local.records("state")[0].path)["0.1"].shape == (1, 2, 32, 32)
     assert local.cache.stat().st_mode & 0o777 == 0o700
 

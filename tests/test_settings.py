@@ -3,15 +3,15 @@ import threading
 
 import pytest
 
-from qmlxd import cli, paths, settings
+from qmlxd import flags, paths, settings
 from qmlxd.errors import UserError
 from qmlxd.units import GiB, parse_bytes
 from tests.support import ROOT
 
 
-def load(tmp_path, text, flags=None, encoding="utf-8", **environ):
+def load(tmp_path, text, given=None, encoding="utf-8", **environ):
     (file := tmp_path / "config.toml").write_bytes(text.encode(encoding))
-    return settings.load(flags or {}, str(file), environ)
+    return settings.load(given or {}, str(file), environ)
 
 
 def test_the_example_names_every_setting_and_each_has_a_flag(tmp_path):
@@ -19,7 +19,7 @@ def test_the_example_names_every_setting_and_each_has_a_flag(tmp_path):
     assert load(tmp_path, text) == settings.Settings()
     assert load(tmp_path, re.sub(r"(?m)^#(?=\w)", "", text)).cache_max_bytes == 100 * GiB
     names = set(settings.Settings.__struct_fields__)
-    assert set(settings.read_file(tmp_path / "config.toml")) == names <= set(vars(cli.parse(["serve"])))
+    assert set(settings.read_file(tmp_path / "config.toml")) == names <= set(vars(flags.parse(["serve"])))
 
 
 def test_the_122b_profile_loads():

@@ -12,7 +12,6 @@ from pydoc_data.topics import topics
 import mlx.core as mx
 import numpy as np
 
-import qmlxd.engine  # noqa: F401 - it must choose the BLAS before MLX loads
 from qmlxd.engine.engine import Engine
 from qmlxd.engine.locate import locate
 from qmlxd.engine.text import load_text

@@ -78,7 +78,7 @@ class Cache:
     def __init__(self, cap, lru=False, sizes=SIZES):
         self.sizes, self.store = sizes, DisklessStore(None, Path(), None, cap, token_bytes=sizes.token)
         if lru:
-            self.store.policy = Lru(self.store.tree, self.store.policy._longest_stub)
+            self.store.policy = Lru(self.store.tree)
 
     def lease(self, session):
         return Lease(self.store, self.sizes, (session, session), "")

@@ -9,7 +9,7 @@ from starlette.datastructures import Headers
 from qmlxd.errors import RequestError
 from qmlxd.settings import Settings
 
-OPEN_ROUTES = {"/health", "/health/ready", "/healthz", "/readyz", "/livez", "/metrics"}
+OPEN_ROUTES = {"/", "/health", "/health/ready", "/healthz", "/readyz", "/livez", "/metrics"}
 
 
 def is_loopback(host: str) -> bool:
@@ -38,5 +38,5 @@ def check(settings: Settings, loopback: bool, path: str, headers: Headers) -> No
     if loopback and not local:  # DNS rebinding
         raise RequestError(f"the Host {host!r} is not this machine; use localhost, or set an API key", status=403)
     own = local and origin == f"http://{host}"
-    if origin is not None and not own and not {origin, "*"} & set(settings.allow_origins):
+    if origin is not None and not own and not {origin, "*"} & set(settings.origins):
         raise RequestError(f"the Origin {origin!r} is not allowed; add it to allow_origins", status=403)

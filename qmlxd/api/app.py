@@ -1,6 +1,7 @@
 """The routes of the HTTP port."""
 
 import time
+from datetime import UTC, datetime
 
 from starlette.applications import Starlette
 from starlette.datastructures import Headers
@@ -64,6 +65,7 @@ def make_app(backend: Backend, settings: Settings, loopback: bool) -> ASGIApp:
     async def card() -> Json:
         context = await backend.context()
         fields = {"id": name, "object": "model", "created": started, "owned_by": "qmlxd"}
+        fields |= {"type": "model", "display_name": name, "created_at": datetime.fromtimestamp(started, UTC)}
         return fields | {"context_length": context, "max_model_len": context}
 
     async def models(http: HttpRequest) -> Response:
@@ -102,7 +104,7 @@ def make_app(backend: Backend, settings: Settings, loopback: bool) -> ASGIApp:
         Route("/v1/models", models),
         Route("/v1/models/{name:path}", model),
         *(Route(path, health) for path in ("/health", "/health/ready", "/healthz", "/readyz")),
-        Route("/livez", live),
+        *(Route(path, live) for path in ("/", "/livez")),
         Route("/v1/status", status),
         Route("/v1/requests/{id}/cancel", cancel, methods=["POST"]),
         Route("/v1/requests/{id}", cancel, methods=["DELETE"]),
@@ -120,5 +122,5 @@ def make_app(backend: Backend, settings: Settings, loopback: bool) -> ASGIApp:
         return await app(scope, receive, send)
 
     if settings.allow_origins:
-        return CORSMiddleware(guarded, settings.allow_origins, allow_methods=["*"], allow_headers=["*"])
+        return CORSMiddleware(guarded, settings.origins, allow_methods=["*"], allow_headers=["*"])
     return guarded

@@ -16,7 +16,7 @@ from qmlxd.request import Call, Json, Message, Tool, ToolChoice
 _BILLING = "x-anthropic-billing-header:"  # Claude Code's first system block, which changes between requests
 _SIGNATURE = "qmlxd"  # pi turns a thinking block with no signature into plain text
 _PINGS_SUFFICE_SECONDS = 120  # Claude Code gives up after 600 s of nothing but pings
-_HOSTED_BLOCKS = ("redacted_thinking", "server_tool_use", "mcp_tool_use")
+_HOSTED_BLOCKS = ("server_tool_use", "mcp_tool_use")
 _ERRORS = {401: "authentication_error", 403: "permission_error", 404: "not_found_error", 413: "request_too_large"}
 _ERRORS |= {429: "rate_limit_error", 500: "api_error", 503: "overloaded_error"}
 
@@ -34,7 +34,7 @@ class _Block(Part):
 
 class _Message(Struct):
     role: Literal["user", "assistant", "system", "developer"]
-    content: str | list[_Block] = ""
+    content: str | list[_Block] | None = None
 
 
 class _Tool(Struct):
@@ -73,8 +73,8 @@ class _Body(Body):
     metadata: Json | None = None
 
 
-def _blocks(content: str | list[_Block]) -> list[_Block]:
-    return [_Block(text=content)] if isinstance(content, str) else content
+def _blocks(content: str | list[_Block] | None) -> list[_Block]:
+    return [_Block(text=content)] if isinstance(content, str) else content or []
 
 
 def _text(block: _Block, tools: dict[str, Tool]) -> str:
@@ -89,9 +89,7 @@ def _text(block: _Block, tools: dict[str, Tool]) -> str:
 def _translate(wire: _Message, index: int, tools: dict[str, Tool]) -> Iterator[Message]:
     message, texts, results = Message("system" if wire.role == "developer" else wire.role, index=index), [], 0
     for block in _blocks(wire.content):
-        if block.type == "thinking":
-            message.reasoning += block.thinking or ""
-        elif block.type == "tool_use" and wire.role == "assistant":
+        if block.type == "tool_use" and wire.role == "assistant":
             message.calls.append(Call(block.id or "", block.name or "", jsontext.arguments(block.input)))
         elif block.type == "tool_result":
             content = [{"text": block.content}] if isinstance(block.content, str) else block.content or []
@@ -101,6 +99,7 @@ def _translate(wire: _Message, index: int, tools: dict[str, Tool]) -> Iterator[M
             yield Message("tool", text, call_id=block.tool_use_id or "", index=index)
         else:
             texts.append(_text(block, tools))
+    message.reasoning = protocol.join([block.thinking or "" for block in _blocks(wire.content)])
     message.text = protocol.join(texts, message.role == "system")
     if message.text or not results:
         yield message
@@ -132,6 +131,9 @@ class Messages(Adapter):
             max_tokens=wire.max_tokens,
             stop=wire.stop_sequences or [],
         )
+        hosted, choice = {tool.name for tool in wire.tools or []} - set(tools), self.request.tool_choice
+        if hosted and choice.mode == "required" and (not tools or hosted.intersection(choice.names)):
+            self.request.tool_choice = ToolChoice()
         self.request.thinking.unasked = False
         self.request.thinking.effort = output.effort or self.request.thinking.effort  # it does not turn thinking on
         self.request.session = self.request.session or _session(wire.metadata or {})

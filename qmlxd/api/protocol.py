@@ -152,6 +152,8 @@ class Part(Struct):
     def as_text(self) -> str:
         if self.text is not None or self.refusal is not None:
             return self.text or self.refusal or ""
+        if "thinking" in self.type:
+            return ""
         kind = next((kind for kind in ("image", "audio", "video") if kind in self.type), "file")
         return f"[{kind} omitted: this model reads only text]"
 

@@ -1,6 +1,7 @@
 """The body of OpenAI's /v1/responses, to a request."""
 
 from collections import Counter
+from itertools import groupby
 from typing import Any, Literal, NamedTuple
 
 from msgspec import Struct
@@ -25,12 +26,16 @@ class _Item(Struct):
     role: Literal["system", "developer", "user", "assistant"] | None = None
     content: Content = None
     summary: Content = None
-    name: str = ""
+    name: str | None = None
     namespace: str | None = None
     call_id: str | None = None
     arguments: Any = None
     input: Any = None
     output: Any = None
+
+    @property
+    def of_reply(self) -> bool:
+        return self.role == "assistant" or self.type == "reasoning" or self.type.endswith("_call")
 
 
 class _Tool(Struct):
@@ -83,8 +88,9 @@ def read(body: Json) -> tuple[ResponsesBody, Request, dict[str, Declared]]:
     if not items:
         raise RequestError("`input` is empty", param="input")
     messages = [Message("system", wire.instructions or "")]
-    for index, item in enumerate(items):
-        _add(messages, item, index, names)
+    for of_reply, group in groupby(enumerate(items), lambda pair: pair[1].of_reply):
+        run = list(group)
+        messages += _replies(run, names) if of_reply else filter(None, (_message(*pair) for pair in run))
     wants_logprobs = wire.top_logprobs or "message.output_text.logprobs" in (wire.include or [])
     request = wire.request(
         messages=messages,
@@ -122,42 +128,44 @@ def _choice(wire: ResponsesBody, names: dict[tuple[str | None, str], str]) -> To
         return ToolChoice(choice, [], parallel)
     if choice.type in ("function", "custom"):
         return ToolChoice("required", [names.get((choice.namespace, choice.name), choice.name)], False)
+    if any(tool.type == choice.type for tool in wire.tools or []):  # a hosted tool, which is ignored
+        return ToolChoice("auto", [], parallel)
     if choice.type == "allowed_tools" and choice.mode == "required":
         return ToolChoice("required", [tool.name for tool in choice.tools], parallel)
     raise refuse("tool_choice", "give auto, none, required, a function, or allowed tools that are required")
 
 
-def _add(messages: list[Message], item: _Item, index: int, names: dict[tuple[str | None, str], str]) -> None:
-    """A reply comes back as several items, which are one assistant turn to the model."""
+def _replies(items: list[tuple[int, _Item]], names: dict[tuple[str | None, str], str]) -> list[Message]:
+    """A reply comes back as several items, which are one turn. Reasoning after an answer starts another."""
+    turns: list[tuple[Message, list[str], list[str]]] = []
+    for index, item in items:
+        if not turns or (item.type == "reasoning" and (turns[-1][0].calls or turns[-1][2])):
+            turns.append((Message("assistant", index=index), [], []))
+        message, thoughts, texts = turns[-1]
+        if item.type == "reasoning":
+            thoughts.append(protocol.text_of(item.content or item.summary))
+        elif item.type == "message":
+            texts.append(protocol.text_of(item.content))
+        elif item.type in ("function_call", "custom_tool_call"):  # any other is the trace of a hosted tool
+            given = jsontext.arguments(item.arguments) if item.type == "function_call" else {"input": item.input or ""}
+            name = item.name or ""
+            message.calls.append(Call(item.call_id or "", names.get((item.namespace, name), name), given))
+    for message, thoughts, texts in turns:
+        message.reasoning, message.text = protocol.join(thoughts), protocol.join(texts)
+    return [message for message, thoughts, texts in turns if thoughts or texts or message.calls]
 
-    def turn(fresh: bool = False) -> Message:
-        if messages[-1].role != "assistant" or fresh:
-            messages.append(Message("assistant", index=index))
-        return messages[-1]
 
-    if item.type == "reasoning":
-        last = messages[-1]
-        turn(fresh=bool(last.text or last.calls)).reasoning += protocol.text_of(item.content or item.summary)
-    elif item.type in ("function_call", "custom_tool_call"):
-        arguments = jsontext.arguments(item.arguments) if item.type == "function_call" else {"input": item.input or ""}
-        turn().calls.append(Call(item.call_id or "", names.get((item.namespace, item.name), item.name), arguments))
-    elif item.type in ("function_call_output", "custom_tool_call_output"):
+def _message(index: int, item: _Item) -> Message | None:
+    if item.type in ("function_call_output", "custom_tool_call_output"):
         output = item.output if isinstance(item.output, str | list | None) else jsontext.dumps(item.output)
-        parts = (
-            protocol.convert(output, list[protocol.Part | str], f"input[{index}].output")
-            if type(output) is list
-            else output
-        )
-        messages.append(Message("tool", protocol.text_of(parts), call_id=item.call_id or "", index=index))
-    elif item.type == "item_reference":
+        if isinstance(output, list):
+            output = protocol.convert(output, list[protocol.Part | str], f"input[{index}].output")
+        return Message("tool", protocol.text_of(output), call_id=item.call_id or "", index=index)
+    if item.type == "item_reference":
         raise refuse(f"input[{index}]", _STATELESS)
-    elif item.type != "message":
-        return  # the trace of a hosted tool
-    elif item.role is None:
+    if item.type != "message":
+        return None
+    if item.role is None:
         raise RequestError(f"`input[{index}]` has no `role`", param=f"input[{index}]")
-    elif item.role == "assistant":
-        message = turn()
-        message.text = protocol.join([message.text, protocol.text_of(item.content)])
-    else:
-        system = item.role != "user"
-        messages.append(Message("system" if system else "user", protocol.text_of(item.content, system), index=index))
+    system = item.role != "user"
+    return Message("system" if system else "user", protocol.text_of(item.content, system), index=index)

@@ -4,7 +4,7 @@ import json
 import shlex
 from typing import NamedTuple
 
-from qmlxd.request import Json
+from qmlxd.ctl.client import Json
 
 CLIENTS = ("claude-code", "codex", "opencode", "pi")
 
@@ -30,7 +30,7 @@ def setup(client: str, to: Target) -> Json:
         values = {"ANTHROPIC_BASE_URL": to.url, "ANTHROPIC_API_KEY": "none"} | dict.fromkeys(names, to.model)
         values["CLAUDE_CODE_MAX_CONTEXT_TOKENS"] = str(to.context)
         quoted = {name: shlex.quote(value) for name, value in values.items()}
-        quoted |= {"ANTHROPIC_API_KEY": '"$QMLXD_API_KEY"'} if to.needs_key else {}
+        quoted |= {"ANTHROPIC_API_KEY": '"${QMLXD_API_KEY:-$QMLX_API_KEY}"'} if to.needs_key else {}
         file, run, text = None, "claude", "\n".join(f"export {name}={value}" for name, value in quoted.items())
     elif client == "codex":
         lines = [

@@ -7,12 +7,12 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 from qmlxd import paths, settings
-from qmlxd.ctl import launchd
+from qmlxd.ctl import client, launchd
 from qmlxd.errors import UserError
 from qmlxd.request import Json
 from qmlxd.settings import Settings
@@ -30,12 +30,10 @@ class Finding(NamedTuple):
     advice: str = ""
 
 
-def examine(
-    config: str | None, status: Json | None, restore: bool, ask_daemon: Callable[[], Json]
-) -> Iterator[Finding]:
+def examine(status: Json | None, restore: bool) -> Iterator[Finding]:
     """`status` is the running daemon's. Without one, a short-lived process looks at the model."""
     try:
-        chosen, file = settings.load({}, config), settings.config_path(config)
+        chosen, file = client.configured(), settings.config_path(client.options.config)
     except UserError as error:
         yield Finding("config", "fail", str(error), "Correct it; config/example.toml lists every setting.")
         return
@@ -50,7 +48,7 @@ def examine(
         return
     try:
         yield _fit(
-            status["memory"] if status else _inspect("plan", config), status["model"] if status else chosen.model
+            status["memory"] if status else _inspect("plan", chosen.model), status["model"] if status else chosen.model
         )
     except UserError as error:
         yield Finding(
@@ -66,13 +64,14 @@ def examine(
         )
         return
     try:
-        yield _exactness(ask_daemon() if status else _inspect("restore", config))
+        yield _exactness(client.call("check", None) if status else _inspect("restore", chosen.model))
     except UserError as error:
         yield Finding("restore", "fail", str(error), "Mend that, and run the check again.")
 
 
-def _inspect(what: str, config: str | None) -> Json:
-    command = [sys.executable, "-m", "qmlxd", "serve", "--inspect", what, *(["--config", config] if config else [])]
+def _inspect(what: str, model: str) -> Json:
+    command = [sys.executable, "-m", "qmlxd", "serve", model, "--inspect", what]
+    command += ["--config", client.options.config] if client.options.config else []
     result = subprocess.run(command, capture_output=True, text=True)
     if result.returncode:
         raise UserError((result.stderr.strip().splitlines() or ["the check crashed"])[-1].removeprefix("qmlxd: "))
@@ -81,7 +80,7 @@ def _inspect(what: str, config: str | None) -> Json:
 
 def _service(status: Json | None) -> Finding:
     if status:
-        managed = "as a service" if launchd.available() and launchd.loaded() else "not as a service"
+        managed = "as a service" if status["service"] else "not as a service"
         return Finding("service", "ok", f"{status['state']} on port {status['port']}, {managed}")
     if paths.start_error_file().exists():
         reason = paths.start_error_file().read_text()
@@ -137,7 +136,12 @@ def _fit(plan: Json, model: str) -> Finding:
     if not plan["checkpoints"]:
         return Finding("model", "warn", f"{detail}; its cache type cannot be saved", "Choose another model.")
     if plan["context"] < _SHORT_CONTEXT:
-        return Finding("model", "warn", detail, "Agents need more context: raise max_context, or change the model.")
+        return Finding(
+            "model",
+            "warn",
+            detail,
+            "Agents need more context: choose a model that has more, and leave max_context unset.",
+        )
     return Finding("model", "ok", detail)
 
 

@@ -2,13 +2,15 @@
 
 import json
 
-from rich.console import Group, RenderableType
+from rich.console import Console, Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from qmlxd.errors import printable
 from qmlxd.request import Json
 from qmlxd.units import format_bytes
 
+console = Console(highlight=False, markup=False, emoji=False)
 _BARS = " ▁▂▃▄▅▆▇█"
 _CHART_ROWS = 4
 _QUEUE_ROWS = 5
@@ -23,7 +25,7 @@ _CAUSES = {
 
 
 def plain(value: object, style: str = "") -> Text:
-    return Text("".join(c if c.isprintable() else repr(c)[1:-1] for c in str(value)), style)
+    return Text(printable(value), style)
 
 
 def _percent(share: float | None) -> str:
@@ -87,8 +89,8 @@ def status(report: Json) -> RenderableType:
     return _fields(rows)
 
 
-def top(report: Json, width: int) -> RenderableType:
-    chart, columns = report["chart"], max(width - 10, 1)
+def top(report: Json) -> RenderableType:
+    chart, columns = report["chart"], max(console.width - 10, 1)
     reused, computed = chart["reused_tokens"][-columns:], chart["computed_tokens"][-columns:]
     highest = max(1, *reused, *computed)
     lines = [
@@ -134,21 +136,13 @@ def why(report: Json) -> RenderableType:
             rows.append(("Cached", before + plain(miss["old"], "red")))
         rows.append(("Sent", before + plain(miss["new"], "green")))
         so_far = "" if request["generated_tokens"] or request["finish"] else " so far"
-        rows.append(
-            (
-                "Cost",
-                f"{miss['tokens']:,} tokens after the {miss['restored']:,} restored; {miss['seconds']:.1f} s{so_far}",
-            )
-        )
+        cost = f"{miss['tokens']:,} tokens after the {miss['restored']:,} restored; {miss['seconds']:.1f} s{so_far}"
+        rows.append(("Cost", cost))
     elif request["phase"] == "queued":
         rows.append(("Cause", "It has not run yet."))
     else:
-        rows.append(
-            (
-                "Cause",
-                f"No miss: {request['reused_tokens']:,} tokens restored, {request['computed_tokens']:,} computed.",
-            )
-        )
+        tokens = f"{request['reused_tokens']:,} tokens restored, {request['computed_tokens']:,} computed"
+        rows.append(("Cause", f"No miss: {tokens}."))
     phases = ("queued", "restore", "prefill", "decode")
     return _fields([*rows, ("Time", ", ".join(f"{name} {request[f'{name}_seconds']:.2f} s" for name in phases))])
 
@@ -166,11 +160,17 @@ def cache(report: Json) -> RenderableType:
 
 def verified(report: Json) -> RenderableType:
     lines = [plain(f"{bad['file']}: {bad['reason']}", "red") for bad in report["bad"]]
-    return Group(*lines, f"{report['checked']:,} records read, {len(lines)} set aside.")
+    more = f", and {n:,} dropped that hung on them" if (n := report["dropped_with_them"]) else ""
+    return Group(*lines, f"{report['checked']:,} records read, {len(lines)} set aside{more}.")
 
 
 def freed(report: Json) -> RenderableType:
-    return f"Freed {format_bytes(max(report['freed_bytes'], 0))}; {format_bytes(report['bytes'])} remain."
+    size, left = format_bytes(max(report["freed_bytes"], 0)), format_bytes(report["bytes"])
+    return plain(f"Freed {size}; {left} remain in {report['folder']}.")
+
+
+def cancelled(report: Json) -> RenderableType:
+    return f"Cancelled {report['id']}." if report["cancelled"] else f"{report['id']} had already ended."
 
 
 def findings(report: Json) -> RenderableType:

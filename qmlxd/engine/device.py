@@ -52,13 +52,13 @@ class Buffer:
 
     def __init__(self, shape: tuple[int, ...], dtype: mx.Dtype) -> None:
         self._shape, self._dtype = shape, dtype
-        size = int(np.prod(shape)) * dtype.size
-        self._array = mx.zeros((size,), mx.uint8) if self.in_place and size else None
-        self.data: Bytes = np.zeros(size, np.uint8) if self._array is None else np.asarray(self._array)
+        self._bytes = (*shape[:-1], (shape or (1,))[-1] * dtype.size)
+        self._array = mx.zeros(self._bytes, mx.uint8) if self.in_place and all(shape) else None
+        self.data: Bytes = (np.zeros(self._bytes, np.uint8) if self._array is None else np.asarray(self._array)).ravel()
 
     def take(self) -> mx.array:
         """Lets go of the view, so that MLX may update the array in place."""
-        raw = mx.array(self.data) if self._array is None else self._array
+        raw = mx.array(self.data.reshape(self._bytes)) if self._array is None else self._array
         self._array, self.data = None, np.empty(0, np.uint8)
         array = raw.view(self._dtype).reshape(self._shape) if raw.size else mx.zeros(self._shape, self._dtype)
         mx.eval(array)

@@ -50,7 +50,7 @@ def _from_hub(name: str, download: bool) -> Path:
     except Exception as error:  # the hub lets its HTTP library's errors through
         refusal = next((e for e in (error, error.__cause__) if isinstance(e, hub_errors.HfHubHTTPError)), None)
         if refusal and refusal.response.status_code in (401, 403, 404):
-            raise UserError(f"no folder or hub model is named {name!r} (a gated one needs HF_TOKEN)") from error
+            raise UserError(f"no folder or hub model is named {name!r} (a gated one needs `hf auth login`)") from error
         reason = one_line(error.__cause__ or error)[:160]
         raise TransientError(f"{name} is not on this disk and cannot be downloaded: {reason}") from error
 

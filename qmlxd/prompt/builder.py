@@ -30,6 +30,8 @@ class Prompt:
     lineage: str
     order: str = ""  # of the system paragraphs
     prefixes: list[int] = field(default_factory=list)  # the ends of the tools and of the system text
+    tools_end: int = 0
+    thinking_off: bool = False
     in_reasoning: bool = False  # it ends inside a think block
     may_think: bool = False  # the model may open one itself
     continued: bool = False  # the reply goes on from text in the prompt
@@ -39,16 +41,18 @@ class Prompt:
     echo: Callable[[Message], Tokens] | None = None  # what will stand from `tail` on when a reply comes back
 
     def locate(self, rest: str) -> Message | None:
-        """The message in which the prompt's last characters, `rest`, begin. None is the head, with the tools."""
+        """The message in which the prompt's last characters, `rest`, begin."""
         text = self.text.replace(AS_TEXT, "").replace(AS_TOKEN, "")
-        offset, end = len(text) - len(rest), len(text)
+        offset, before, found = len(text) - len(rest), len(text), None
         for message in reversed(self.messages):  # from the end, where no tool's text can be taken for a message
-            for part in reversed([message.reasoning, message.text, *(call.name for call in message.calls)]):
-                if (part := part.strip()) and (start := text.rfind(part, max(end - len(part) - 2**16, 0), end)) >= 0:
-                    end = start
-            if end <= offset:
-                return message
-        return None
+            calls = [str(part) for call in message.calls for part in (call.name, *call.arguments.values())]
+            for part in reversed([message.reasoning, message.text, *calls]):
+                part = part.strip()
+                if part and (start := text.rfind(part, max(before - len(part) - 2**16, 0), before)) >= 0:
+                    if start + len(part) < offset and found:
+                        return found
+                    before, found = start, message
+        return found
 
 
 class Builder:
@@ -79,9 +83,13 @@ class Builder:
         shown = sorted((tool for tool in request.tools if not tool.deferred), key=lambda tool: tool.name)
         tools = self.vocabulary.escape([tool.spec() for tool in shown])
         lead = [self._message(Message("system", system))] if system else []
+        if request.continue_last and messages and messages[-1] == Message("assistant", index=messages[-1].index):
+            messages.pop()
         last = messages[-1] if messages else Message("user")
         continued = request.continue_last and last.role == "assistant" and bool(last.text) and not last.calls
         turns = self._messages(messages)
+        if continued and (request.schema or request.tool_choice.mode == "required"):
+            raise refuse("messages", "a last assistant message cannot be continued under a schema or a required call")
         if continued:
             turns[-1]["content"] += _CUT_HERE
         text = rendering.text([*lead, *turns], tools).partition(_CUT_HERE)[0]
@@ -91,14 +99,16 @@ class Builder:
         prompt.messages, prompt.continued = leading + messages, continued
         prompt.fleeting = last.role == "user" and not self.append_only
         if start := self._dialect.think_start:
-            prompt.in_reasoning = generation.rstrip().endswith(start)
-            prompt.may_think = not continued and start not in generation and self._dialect.think_end not in generation
+            prompt.in_reasoning = not continued and text.rstrip().endswith(start)
+            prompt.may_think = not (continued or prompt.in_reasoning or self._dialect.think_end in generation)
+        prompt.thinking_off = options.get("enable_thinking") is False
 
         # A prefix ends where the prompt stops agreeing with one that has other text after it.
         other = {"role": "user", "content": "\x01"}
         probes = [[other | {"role": "system"}, other]] if tools and system else []
         probes += [[*lead, other]] if tools or system else []
         prompt.prefixes = [common_length(tokens, self.vocabulary.encode(rendering.text(p, tools))) for p in probes]
+        prompt.tools_end = prompt.prefixes[0] if tools and self.template.shows_tools else 0
         if not continued:
             prompt.echo = lambda reply: self._echo(rendering, reply, tokens[prompt.tail :])
         return prompt
@@ -117,13 +127,14 @@ class Builder:
         options: Json = self.vocabulary.escape(request.template_kwargs)
         enabled, effort = request.thinking.enabled, options.pop("reasoning_effort", None) or request.thinking.effort
         if "reasoning_effort" in request.template_kwargs and effort:
-            enabled = effort != "none"
+            enabled = effort not in ("none", "off")
         if (default := self._settings.default_thinking) != "auto":
             enabled = default != "off" if enabled is None else enabled
             effort = effort or (None if default in ("on", "off") else default)
         if (enabled := request.thinking.unasked if enabled is None else enabled) is not None:
             options.setdefault("enable_thinking", enabled)
-        if effort and (level := template.nearest_effort("minimal" if effort == "none" else str(effort))):
+        effort = "none" if options.get("enable_thinking") is False else effort
+        if effort and (level := template.nearest_effort(str(effort))):
             options["reasoning_effort"] = level
         if self.keep:
             options.setdefault("preserve_thinking", True)
@@ -139,10 +150,12 @@ class Builder:
         if own:
             turn["reasoning_content"] = escape(message.reasoning, own)
         if message.role == "tool":
-            turn |= escape({"tool_call_id": message.call_id, "name": name})
+            turn |= {"tool_call_id": _short_id(message.call_id), "name": escape(name)}
         if message.calls:
             calls = [(call.id, {"name": call.name, "arguments": call.arguments}) for call in message.calls]
-            turn["tool_calls"] = [{"id": escape(i), "type": "function", "function": escape(f, own)} for i, f in calls]
+            turn["tool_calls"] = [
+                {"id": _short_id(i), "type": "function", "function": escape(f, own)} for i, f in calls
+            ]
         return turn
 
     def _tail(self, tokens: Tokens, generation: str) -> int:
@@ -160,3 +173,8 @@ class Builder:
         except RequestError:
             return tail[:0]
         return after[len(before) - len(tail) :]
+
+
+def _short_id(call_id: str) -> str:
+    """Mistral's templates want nine letters or digits."""
+    return xxhash.xxh3_64_hexdigest(call_id.encode())[:9]

@@ -1,6 +1,7 @@
 """Put a conversation into the form that every template accepts, and give it a stable name. Pure."""
 
 import json
+import re
 from itertools import groupby
 from typing import NamedTuple
 
@@ -9,15 +10,19 @@ from msgspec.structs import replace
 
 from qmlxd.request import Message
 
+_BLANK_LINE = re.compile(r"(\n[ \t\r]*\n)")
+
 
 def split_system(messages: list[Message]) -> tuple[list[Message], list[Message]]:
     """The leading system messages, and the rest with tool results in the order of their calls."""
     lead = next((n for n, message in enumerate(messages) if message.role != "system"), len(messages))
     rest: list[Message] = []
+    order: dict[str, int] = {}
     for role, group in groupby(messages[lead:], lambda message: message.role):
         run = list(group)
-        if role == "tool" and rest:
-            order = {call.id: n for n, call in enumerate(rest[-1].calls)}
+        if role == "assistant":
+            order = {call.id: n for n, call in enumerate(call for message in run for call in message.calls)}
+        elif role == "tool":
             run.sort(key=lambda message: order.get(message.call_id, len(order)))
         rest += [message for message in run if message.text or role != "system"]
     return messages[:lead], rest
@@ -28,6 +33,7 @@ def lift_reasoning(message: Message, start: str, end: str) -> Message:
     if message.role != "assistant" or message.reasoning or not start or not message.text.lstrip().startswith(start):
         return message
     reasoning, closed, text = message.text.lstrip().removeprefix(start).partition(end)
+    closed = "" if reasoning.startswith(" ") else closed  # a sentence about the tag
     return replace(message, reasoning=reasoning.strip("\n"), text=text.lstrip("\n")) if closed else message
 
 
@@ -41,16 +47,16 @@ class Paragraphs(NamedTuple):
     @staticmethod
     def of(text: str) -> "Paragraphs":
         found, gap = [], [""]
-        for part in text.split("\n\n"):
+        for part in _BLANK_LINE.split(text):
             if core := part.strip():
                 before, _, after = part.partition(core)
                 found.append(("".join(gap) + before, core))
-                gap = [after, "\n\n"]
+                gap = [after]
             else:
-                gap += [part, "\n\n"]
+                gap.append(part)
         texts = sorted(core for _, core in found)
         places = {core: n for n, core in enumerate(texts)}
-        return Paragraphs(texts, [(before, places[core]) for before, core in found], "".join(gap[:-1]))
+        return Paragraphs(texts, [(before, places[core]) for before, core in found], "".join(gap))
 
     def text(self) -> str:
         return "".join(before + self.texts[place] for before, place in self.order) + self.end

@@ -9,6 +9,7 @@ other; a probe finds out, and any other template gets the whole history at once.
 import json
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cached_property
 
 from qmlxd.errors import RequestError, one_line
@@ -67,7 +68,8 @@ class Template:
 
     def nearest_effort(self, effort: str) -> str | None:
         wanted = EFFORTS.index(effort if effort in EFFORTS else "medium")
-        return min(self.efforts, key=lambda level: abs(EFFORTS.index(level) - wanted), default=None)
+        levels = [level for level in self.efforts if level != "none" or effort == "none"]
+        return min(levels, key=lambda level: abs(EFFORTS.index(level) - wanted), default=None)
 
 
 class Rendering:
@@ -78,8 +80,12 @@ class Rendering:
 
     def text(self, messages: list[Json], tools: list[Json] | None) -> str:
         """The prompt, with its generation tail."""
-        if not self._template.shows_tools:
-            messages = [_calls_as_text(message) for message in messages]
+        if self._template.shows_tools:
+            with suppress(RequestError):  # some refuse parallel calls, or a result with no call
+                return self._text(messages, tools)
+        return self._text([_calls_as_text(message) for message in messages], tools)
+
+    def _text(self, messages: list[Json], tools: list[Json] | None) -> str:
         if self._template.in_runs:
             return self.by_runs(messages, tools)
         return self.whole(self._conventional(messages), tools, generation=True)
@@ -158,8 +164,10 @@ def _as_user(message: Json) -> Json:
 
 
 def _calls_as_text(message: Json) -> Json:
-    """For a template that knows no tools."""
+    """For a template that knows no tools, or refuses how they were used."""
     if message["role"] == "tool":
         return _as_user(message)
     calls = [json.dumps(call["function"], ensure_ascii=False) for call in message.get("tool_calls", [])]
-    return {"role": "assistant", "content": "\n".join([message["content"], *calls]).strip()} if calls else message
+    if calls or (message["role"] == "assistant" and not message["content"]):
+        return {"role": "assistant", "content": "\n".join([message["content"], *calls]).strip() or " "}
+    return message

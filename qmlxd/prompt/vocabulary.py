@@ -8,7 +8,8 @@ import copy
 import re
 import threading
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from itertools import accumulate, groupby
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,8 @@ AS_TEXT = "\udc00"  # inside a control token that must be spelled out
 AS_TOKEN = "\udc01"  # inside one that is only hidden from the template
 _TOOL_MARKERS = ("<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>")
 _MEMO_BYTES = 16 * MiB
+_SLICE_CHARACTERS = 2**20
+_BETWEEN_WORDS = re.compile(r"(?<=\w) (?=\w)")
 
 # A byte-level vocabulary writes printable bytes as themselves, and the others from U+0100 on.
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
@@ -31,6 +34,17 @@ _BYTE_OF |= {chr(256 + n): byte for n, byte in enumerate(b for b in range(256) i
 
 def _any_of(texts: Iterable[str]) -> str:
     return "|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)"
+
+
+def _slices(text: str) -> Iterator[str]:
+    """The tokenizer needs 200 bytes a character, so a huge text is cut, between two words where there are any."""
+    start = 0
+    while start < len(text):
+        end = start + _SLICE_CHARACTERS
+        if gap := _BETWEEN_WORDS.search(text, end, end + _SLICE_CHARACTERS // 8):
+            end = gap.start()
+        yield text[start:end]
+        start = end
 
 
 class Vocabulary:
@@ -67,6 +81,7 @@ class Vocabulary:
         self._memo_bytes = 0
         self._lock = threading.Lock()
         self._primer = self._encode_all(["a"], plain=False)[0][-1]
+        self._primer_text = self._decode([self._primer])
         self._bytes: dict[int, bytes] = {}
 
     def escape(self, value: Any, assistant: bool = False) -> Any:
@@ -79,13 +94,15 @@ class Vocabulary:
         return [self.escape(item, assistant) for item in value] if isinstance(value, list) else value
 
     def encode(self, text: str) -> Tokens:
-        pieces = [piece for piece in self._cut.split(text.replace(AS_TOKEN, "")) if piece]
+        pieces = [part for piece in self._cut.split(text.replace(AS_TOKEN, "")) for part in _slices(piece)]
         with self._lock:
             known = {piece: self._memo[piece] for piece in pieces if piece in self._memo}
         new = [piece for piece in dict.fromkeys(pieces) if piece not in known]
         whole = [piece for piece in new if AS_TEXT not in piece]
-        for piece, ids in zip(whole, self._encode_all(whole, plain=False), strict=True):
-            known[piece] = np.array(ids, np.uint32)
+        sizes = dict(zip(whole, accumulate(map(len, whole)), strict=True))
+        for _, group in groupby(whole, lambda piece: sizes[piece] // _SLICE_CHARACTERS):
+            for piece, ids in zip(batch := list(group), self._encode_all(batch, plain=False), strict=True):
+                known[piece] = np.array(ids, np.uint32)
         known |= {piece: self._spell_out(piece) for piece in new if AS_TEXT in piece}
         self._remember(known)
         return np.concatenate([np.empty(0, np.uint32), *(known[piece] for piece in pieces)])
@@ -101,7 +118,7 @@ class Vocabulary:
         """What a token adds to the text. It may be part of a character."""
         if (known := self._bytes.get(token)) is not None:
             return known
-        text = self._decode([self._primer, token]).removeprefix(self._decode([self._primer]))
+        text = self._decode([self._primer, token]).removeprefix(self._primer_text)
         data = text.encode()
         if "\ufffd" in text:
             piece = self.tokenizer.convert_ids_to_tokens(token)

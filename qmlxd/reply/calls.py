@@ -4,7 +4,7 @@ A reader is given the text from a call's opening on. The end of the reply is a c
 CUT, so that a pattern can ask for it like any other.
 """
 
-from typing import Protocol
+from typing import Any, Protocol
 
 import regex
 
@@ -19,18 +19,16 @@ NAME = r"[^<>\n\udc10\udc11]{1,200}"
 OPENING = regex.compile(rf"(?P<wrapped><tool_call>\s*)?<function=(?P<name>{NAME})>")
 
 _PARAMETER = rf"<parameter=(?P<key>{NAME})>"
-# After </tool_call> and other text, one more </parameter> would show that all of it was inside the value.
-_CLOSING = (
-    rf"</function>(?P<closed>\s*</tool_call>|)"
-    rf"(?:\s*(?:{END}|<tool_call>|<function=)"
-    rf"|(?<=</tool_call>)(?:(?!</parameter>).)*?(?:[{END}{CUT}]|<tool_call>))"
-)
 _VALUE_END = regex.compile(
-    rf"\n?</parameter>\s*(?:{_PARAMETER}|{_CLOSING}|(?P<closed>(?:</tool_call>)?)\s*{END}"
-    rf"|(?P<cut>(?:</function>\s*)?(?:<[^<>\s]{{0,200}})?{CUT}))"
-    rf"|\n</function>(?P<closed>\s*</tool_call>)\s*{END}",
-    regex.DOTALL,
+    rf"\n?</parameter>\s*(?:{_PARAMETER}|(?P<closer></function>(?P<wrapped>\s*</tool_call>)?)"
+    rf"|(?P<cut>(?:<[^<>\s]{{0,200}})?{CUT}))"
+    # The model left a closing tag out.
+    rf"|(?:\n?</parameter>(?:\s*</tool_call>)?|\n</function>\s*</tool_call>)\s*(?P<next>{END}|<tool_call>)"
 )
+# What follows a call's closing tags shows whether they were inside the value.
+_SEQUEL = regex.compile(rf"(?P<inside></parameter>\s*(?:<parameter=|</function>))|<tool_call>|<function=|[{END}{CUT}]")
+_SEQUEL_CHARACTERS = 400
+_QUOTED_CALL = regex.compile(rf"<function={NAME}>\n<parameter=|</function>")
 _MAY_END_VALUE = regex.compile(r"[\n<]")
 _NEXT_TAG = regex.compile(rf"{_PARAMETER}|</tool_call>|</function>(?=\s*(?:[^\s<{CUT}]|<[^/{CUT}]))|[{END}{CUT}]")
 
@@ -48,11 +46,12 @@ class QwenReader:
 
     def __init__(self, name: str, schema: Json, out: list[Part]) -> None:
         self.finished = self.whole = False
-        self._schema = schema
+        self._schema, self._declared = schema, values.properties(schema)
         self._keys: list[str] = []
         self._types: frozenset[str] | None = None  # of the open value
         self._value = ""  # held until it is known to be text
         self._streaming = self._fresh = False
+        self._quoting = False  # the value is in the middle of an example of a call
         out += [CallStart(name), Arguments("{")]
 
     def feed(self, text: str, out: list[Part]) -> str:
@@ -78,7 +77,8 @@ class QwenReader:
         key = key.strip()
         out.append(Arguments(f"{', ' if self._keys else ''}{jsontext.dumps(key)}: "))
         self._keys.append(key)
-        self._types, self._value, self._streaming, self._fresh = values.types_of(key, self._schema), "", False, True
+        self._types = values.types_of(self._declared.get(key), self._schema)
+        self._value, self._streaming, self._fresh, self._quoting = "", False, True, False
 
     def _close(self, out: list[Part]) -> None:
         out.append(Arguments("}"))
@@ -89,30 +89,48 @@ class QwenReader:
             self._fresh = False
             if text[0] == "\n":
                 return text[1:]
-        for candidate in _MAY_END_VALUE.finditer(text):
-            if not (end := _VALUE_END.match(text, candidate.start(), partial=True)):
-                continue
-            if end.partial and text[-1] in (END, CUT):
-                continue
-            if not end.partial and end["key"] and end["key"].strip() in self._keys:
-                continue
-            self._add(text[: end.start()], out)
-            if end.partial:
-                return text[end.start() :]
-            self._end_value(out)
-            if end["key"]:
-                return text[end.start("key") - len("<parameter=") :]
-            if end["cut"]:
-                self.finished = True
-                return CUT
-            self._close(out)
-            return text[end.end("closed") :]
+        for at in (candidate.start() for candidate in _MAY_END_VALUE.finditer(text)):
+            end = _VALUE_END.match(text, at, partial=True)
+            quoted = _QUOTED_CALL.match(text, at, partial=True)
+            ends = None if (end and end.partial) or (quoted and quoted.partial) else bool(end) and self._ends(end, text)
+            if ends is None and not text.endswith((END, CUT)):
+                self._add(text[:at], out)
+                return text[at:]
+            if ends and end:
+                self._add(text[:at], out)
+                self._end_value(out)
+                return self._after_value(end, text, out)
+            if quoted and not quoted.partial:
+                self._quoting = quoted[0] != "</function>"
         if text[-1] not in (END, CUT):
             self._add(text, out)
             return ""
         self._add(text[:-1], out)
         self.finished = True
         return text[-1]
+
+    def _ends(self, tags: Any, text: str) -> bool | None:
+        """Whether these tags end the value. None when more text is needed to tell."""
+        if self._quoting and not text[tags.end() - bool(tags["next"]) :].lstrip().startswith(END):
+            return False if tags["key"] or tags["next"] or text[tags.end() :].strip() not in "</tool_call>" else None
+        if key := tags["key"] and tags["key"].strip():
+            return key not in self._keys and (key in self._declared or tags[0].startswith("\n") or not self._declared)
+        if not tags["closer"]:
+            return True
+        if sequel := _SEQUEL.search(text, tags.end(), tags.end() + _SEQUEL_CHARACTERS):
+            return not sequel["inside"]
+        return bool(tags["wrapped"]) if len(text) >= tags.end() + _SEQUEL_CHARACTERS else None
+
+    def _after_value(self, tags: Any, text: str, out: list[Part]) -> str:
+        if tags["key"]:
+            return text[tags.start("key") - len("<parameter=") :]
+        rest = text[tags.end() :].lstrip()
+        cut_before_end = rest.endswith(CUT) and not (tags["wrapped"] or tags["next"]) and rest[:-1] in "</tool_call>"
+        if tags["cut"] or cut_before_end:
+            self.finished = True
+            return CUT
+        self._close(out)
+        return text[tags.start("next") if tags["next"] else tags.end() :]
 
     def _add(self, text: str, out: list[Part]) -> None:
         assert self._types
@@ -140,10 +158,14 @@ class BlockReader:
         self._tried = 0
 
     def feed(self, text: str, out: list[Part]) -> str:
-        closer = self._dialect.call_end
+        opener, closer = self._dialect.call_start, self._dialect.call_end
         while closer and (at := text.find(closer, self._tried)) >= 0:
             self._tried = at + 1  # the marker may stand inside a string
+            prose, again, call = text[:at].rpartition(opener)
             if self._parse(text[:at], out):
+                return text[at + len(closer) :]
+            if again and self._parse(call, calls := list[Part]()):  # the first opener was only mentioned
+                out += [Text(opener + prose.rstrip("\n")), *calls]
                 return text[at + len(closer) :]
         if not text.endswith((END, CUT)):
             return text

@@ -8,6 +8,7 @@ from qmlxd.reply.calls import CUT, END, OPENING, BlockReader, QwenReader, Reader
 from qmlxd.reply.stops import Stops
 from qmlxd.request import Tool
 
+_FENCE = regex.compile("(?<!`)```")
 _BODY = regex.compile(r"\s*(?:<parameter=.*?</parameter>\s*)?</function>\s*(?:</tool_call>\s*)?", regex.DOTALL)
 
 
@@ -131,6 +132,9 @@ class Parser:
             return False
         if opening.partial:
             return None
+        after = self._text[opening.end() : opening.end() + 1]
+        if not opening["wrapped"] and not self._recent.endswith("\n") and after != "\n":  # part of a sentence
+            return False if after else None
         quoted = self._fenced or self._recent.endswith(("`", '"', "'"))
         if self.in_reasoning or quoted or not opening["wrapped"]:
             verdict = self._judge(self._text)
@@ -178,7 +182,8 @@ class Parser:
     def _prose(self, length: int, out: list[Part]) -> None:
         text, self._text = self._text[:length], self._text[length:]
         recent = self._recent + text
-        self._fenced ^= (recent.count("\n```") - self._recent.count("\n```")) % 2 == 1
+        for fence in _FENCE.finditer(recent, max(len(self._recent) - 2, 0)):  # one opens only at the start of a line
+            self._fenced = not self._fenced and recent[fence.start() - 1] == "\n"
         self._recent = recent[-4:]
         if not self._started:
             text = text.lstrip("\n")

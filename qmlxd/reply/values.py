@@ -13,7 +13,7 @@ _WORDS = {"true": True, "false": False, "null": None, "none": None}
 _LONGEST_SCALAR = 40
 
 
-def alternatives(schema: Any, root: Json) -> list[Json]:
+def alternatives(schema: Any, root: Json, through: tuple[str, ...] = ("anyOf", "oneOf", "allOf")) -> list[Json]:
     """A schema and all that it refers to through $ref, anyOf, oneOf and allOf."""
     found: dict[int, Json] = {}
     stack = [schema]
@@ -26,7 +26,7 @@ def alternatives(schema: Any, root: Json) -> list[Json]:
             for step in reference.split("/")[1:]:
                 target = target.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(target, dict) else None
             stack.append(target)
-        for key in ("anyOf", "oneOf", "allOf"):
+        for key in through:
             stack += node[key] if isinstance(node.get(key), list) else []
     return list(found.values())
 
@@ -36,9 +36,10 @@ def properties(root: Json) -> Json:
     return {name: schema for table in tables if isinstance(table, dict) for name, schema in table.items()}
 
 
-def types_of(name: str, root: Json) -> frozenset[str]:
+def types_of(schema: Any, root: Json) -> frozenset[str]:
     """The JSON types that a parameter may have. One that the tool does not declare is text."""
-    schema = properties(root).get(name, root.get("additionalProperties") or None)
+    if schema is None and isinstance(root.get("additionalProperties"), dict):
+        schema = root["additionalProperties"]
     if schema is None:
         return frozenset({"string"})
     types: set[str] = set()

@@ -10,7 +10,6 @@ from qmlxd.events import Event
 from qmlxd.prompt.builder import Prompt
 from qmlxd.reply.reply import Reply
 from qmlxd.request import Sampling
-from qmlxd.scheduler.marks import Marks
 from qmlxd.store.lease import Lease
 from qmlxd.store.record import Tokens
 from qmlxd.telemetry.ledger import RequestRecord
@@ -25,9 +24,11 @@ class Job:
     logprobs: int | None
     lease: Lease
     emit: Callable[[list[Event]], None]  # never blocks
-    marks: Marks = field(default_factory=dict)  # planned at the first restore
+    start: int | None = None  # where its first restore got to
+    forks: dict[int, bool] = field(default_factory=dict)  # where it leaves known prompts, and whether another's
     stopped: RequestError | None = None  # set by whoever wants it ended
-    distrust_cache: bool = False
+    distrust_cache: bool = False  # the cache failed it, so it is not paused again
+    paused_at: int = 0
     pause_seconds: float = 0  # what its last pause cost
 
     def __post_init__(self) -> None:

@@ -14,21 +14,21 @@ def smallest_gain(spacing: int) -> int:
 def plan_marks(start: int, tail: int, prefixes: list[int], spacing: int | None, reach: int) -> Marks:
     """For a prefill that begins at `start`. `spacing` is None for a model with no state.
 
-    Nothing is saved beyond `reach`, the longest prefix that the cache can keep.
+    `reach` is the longest prefix that the cache can keep. If the prompt is longer, that is saved instead.
     """
-    turn = max(start, tail) if reach >= tail else reach if reach - start >= (spacing or 1) else start
+    end = max(start, min(tail, reach))
     marks: Marks = {}
-    for position in range((start // SEGMENT_TOKENS + 1) * SEGMENT_TOKENS, turn, SEGMENT_TOKENS):
+    for position in range((start // SEGMENT_TOKENS + 1) * SEGMENT_TOKENS, end, SEGMENT_TOKENS):
         if position - start >= SEGMENT_TOKENS // 2:
-            wanted = spacing and position % spacing == 0 and turn - position >= spacing // 2
+            wanted = spacing and position % spacing == 0 and end - position >= spacing // 2
             marks[position] = "interval" if wanted else None
-    if spacing:
-        last = start
-        for position in sorted(prefixes):
-            if position - last >= smallest_gain(spacing) and position < turn:
-                marks[last := position] = "prefix"
-    marks[turn] = "turn"
-    return marks
+    last = start
+    for position in sorted(prefixes):
+        if position - last >= smallest_gain(spacing or 0) and position < end:
+            marks[last := position] = "prefix" if spacing else None
+    if reach < tail:  # a state for a few tokens more is not worth writing at every turn
+        marks[end if end - start >= (spacing or 1) else start] = "turn"
+    return marks | {max(start, tail): "turn"}
 
 
 def add_branch(marks: Marks, start: int, fork: int, shared: bool, spacing: int) -> None:

@@ -38,6 +38,7 @@ class Run:
         self._sampler = Sampler(job.sampling, job.logprobs)
         self._saves = not engine.layout.unknown
         self._found: Found | None = None
+        self._marks: marks.Marks = {}
         self._reach = 0
         self._epoch = job.lease.store.epoch
         self._inherited = False  # whether the cache holds anything that this run did not compute
@@ -65,6 +66,8 @@ class Run:
                     break
                 found = job.lease.find(job.tokens)
         job.lease.restored()
+        # Its pause was lost. Were it paused again, a disk that writes but cannot read would make it loop.
+        job.distrust_cache |= self.cache.position < job.paused_at
         self._found, self._inherited = found, self.cache.position > 0
         record.reach(self.cache.position, source)
         self._plan(found.match, rejected)
@@ -81,16 +84,19 @@ class Run:
             return
         self._reach = job.lease.reach(self._found.position if self._found else 0)
         fork = job.lease.fork(match, misses.LOOK_AHEAD) if match.length < len(job.prompt.tokens) else None
-        if not job.marks:
+        if job.start is None:
+            job.start = start
             job.record.miss = misses.explain(
                 job.prompt, start, match.length, fork, job.lease, rejected, self._vocabulary
             )
-            if job.record.miss:
-                job.record.log_miss()
-            spacing = sizes.spacing if sizes.state else None
-            job.marks = marks.plan_marks(start, job.prompt.tail, job.prompt.prefixes, spacing, self._reach)
+            job.record.log_miss()
         if fork and sizes.state:
-            marks.add_branch(job.marks, start, match.length, fork.key != job.lease.key, sizes.spacing)
+            job.forks[match.length] = fork.key != job.lease.key
+        spacing = sizes.spacing if sizes.state else None
+        self._marks = marks.plan_marks(job.start, job.prompt.tail, job.prompt.prefixes, spacing, self._reach)
+        for position, shared in job.forks.items():
+            if position <= self._reach:
+                marks.add_branch(self._marks, job.start, position, shared, sizes.spacing)
 
     @property
     def prefilling(self) -> bool:
@@ -101,7 +107,7 @@ class Run:
         job, position, length = self.job, self.cache.position, len(self.job.tokens)
         started = time.monotonic()
         self._save_mark()
-        goal = min((mark for mark in job.marks if position < mark < length), default=length)
+        goal = min((mark for mark in self._marks if position < mark < length), default=length)
         if goal == length and length - position > _LOGITS_CHUNK:
             goal = length - 1
         end = self._engine.plan.chunk_end(position, goal)
@@ -110,10 +116,13 @@ class Run:
 
     def _save_mark(self) -> None:
         job, position = self.job, self.cache.position
-        if position in job.marks and position <= self._reach:
-            if job.marks[position] == "turn" and job.prompt.fleeting:
+        if position in self._marks and position < len(job.prompt.tokens):
+            kind = self._marks.pop(position)
+            if position >= job.prompt.tail:
+                job.lease.note_turn(job.tokens[: job.prompt.tail])
+            if kind == "turn" and job.prompt.fleeting:
                 job.lease.save(job.tokens, self.cache, "prefix")  # the next user message will land here
-            job.lease.save(job.tokens, self.cache, job.marks[position])
+            job.lease.save(job.tokens, self.cache, kind)
 
     def decode(self, feed: bool) -> None:
         """Generate one token. Without `feed` the cache is left one token short, ready for a pause."""
@@ -136,16 +145,15 @@ class Run:
         """The logits are not numbers. If a checkpoint may be the cause, discard it and compute everything."""
         job, bad_kv = self.job, self.cache.first_bad_kv() if self._saves else None
         self.cache = self._engine.new_cache()
-        if not self._inherited or job.distrust_cache or not self._found:
+        if not self._inherited or not self._found:
             raise RequestError("the model's logits are not numbers", status=500, code="nan_logits")
         job.lease.discard(self._found, bad_kv)
         job.record.rejects += 1
         job.record.start_again()
-        job.distrust_cache, job.marks = True, {}
+        job.distrust_cache, job.start = True, None
         found = job.lease.find(job.tokens)
-        self._found = Found(0, found.match, None)
+        self._found, self._inherited = found, False
         self._plan(found.match, rejected=True)
-        self._reach = job.lease.reach(found.position)
 
     def pause(self) -> bool:
         """Checkpoint so that another job can run. False if the checkpoint cannot be kept."""
@@ -154,6 +162,7 @@ class Run:
             return False
         self._save_mark()
         kept = job.lease.pause(job.tokens, self.cache)
+        job.paused_at = self.cache.position if kept else job.paused_at
         job.pause_seconds = time.monotonic() - started
         return kept
 

@@ -127,9 +127,9 @@ class Worker:
             self._live = run.live()
         except RequestError as error:
             job.stopped = error
-        except RuntimeError:  # how MLX reports a fault of the device
-            raise
         except Exception as error:
+            if type(error) is RuntimeError:  # how MLX reports a fault of the device
+                raise
             log.exception("the request failed", id=job.record.id)
             job.stopped = RequestError(f"internal error: {one_line(error)}", status=500)
         with self._changed:

@@ -20,7 +20,7 @@ Key = tuple[str, str]  # session and lineage
 Rank = tuple["Tier", float]
 
 _LIVE_SECONDS = 3600
-_DECAY_SECONDS, _DECAY_REQUESTS = 86_400, 500  # either one divides a state's worth by e
+_DECAY_SECONDS, _DECAY_REQUESTS = 4 * 3600, 30  # either one divides a state's worth by e
 _REMEMBERED = 1024  # conversations whose states are all gone, for their rhythm and for miss reports
 
 
@@ -45,9 +45,8 @@ class Conversation:
 
 
 class Policy:
-    def __init__(self, tree: Tree, longest_stub: int = 0) -> None:
-        """A segment is cut back to its last branch only if at most `longest_stub` tokens must be rewritten."""
-        self.tree, self._longest_stub = tree, longest_stub
+    def __init__(self, tree: Tree) -> None:
+        self.tree = tree
         self.conversations: dict[Key, Conversation] = {}
         self.live: dict[Conversation, None] = {}
         self._holders: dict[State, set[Conversation]] = {}
@@ -82,7 +81,10 @@ class Policy:
             age, period = self._rhythm(conversation)
             if age > 1.5 * period + 1 or now - conversation.seen > _LIVE_SECONDS:
                 del self.live[conversation]
-                for state in conversation.states:
+                newest = max((s.position for s, t in conversation.states.items() if t == Tier.LIVE), default=0)
+                for state, tier in list(conversation.states.items()):
+                    if tier == Tier.EXTRA and state.position < newest and state.meta.kind in ("turn", "reply"):
+                        self.release(conversation, state, superseded=True)
                     self.file(state)
                 self._note_if_empty(conversation)
 
@@ -133,18 +135,20 @@ class Policy:
 
     def rank(self, record: Record) -> Rank | None:
         """The lowest goes first. None: it cannot go now."""
-        if record.gone or record.pins or record.parent is None:
+        if record.gone or record.parent is None:
             return None
         if isinstance(record, Segment):
-            stub_end = record.meta.start + min(self._longest_stub, len(record.tokens) // 2)
-            return None if any(use > stub_end for use in record.uses()) else (Tier.DEAD, record.meta.created)
+            stub = longest_stub(record)
+            return None if any(use > stub for use in record.uses()) else (Tier.DEAD, record.meta.created)
+        if record.pins:
+            return None
         if record.shared and record.covered():
             return Tier.SHARED, record.used
         if live := [each for each in self.holders(record) if each in self.live]:
             tier = Tier.LIVE if record.shared else max(each.states[record] for each in live)
             return tier, -min(map(self._wait, live))
         spare = record.superseded or (record.meta.kind == "interval" and not self.holders(record))
-        return Tier.SPARE if spare else Tier.IDLE, record.used + math.log(_saved_per_byte(record))
+        return Tier.SPARE if spare else Tier.IDLE, record.used + math.log(_saved_per_byte(record, spare))
 
     def victim(self, highest: Tier) -> Record | None:
         """The record to evict next, from no higher tier than `highest`."""
@@ -171,11 +175,11 @@ class Policy:
         return self._tick - (conversation.tick or 0), conversation.period or self._typical_period or 8
 
     def _wait(self, conversation: Conversation) -> float:
-        """Requests until it is expected back. Being late, or never having come back, doubles that."""
+        """Requests until it is expected back. Being late, or never having come back, makes that longer."""
         if conversation.open:
             return -1
         age, period = self._rhythm(conversation)
-        wait = period - age if age <= period else 2 * (age - period)
+        wait = period - age if age <= period else 3 * (age - period)
         return wait if conversation.period else 2 * wait
 
     def _note_if_empty(self, conversation: Conversation) -> None:
@@ -193,13 +197,23 @@ def _blend(mean: float | None, value: float) -> float:
     return value if mean is None else 0.7 * mean + 0.3 * value
 
 
-def _saved_per_byte(state: State) -> float:
-    """Tokens back to the nearest earlier state, over the bytes that evicting this one would free."""
-    end, size, alone = state.position, state.size, not state.covered()
-    for depth, segment in enumerate(state.parent.ancestry()):
-        if earlier := [position for position in segment.states if position <= end and position != state.position]:
-            return (state.position - max(earlier)) / size
-        alone = alone and len(segment.children) <= min(depth, 1) and len(segment.states) <= (depth == 0)
-        size += segment.size if alone else 0
-        end = segment.meta.start
-    return state.position / size
+def longest_stub(segment: Segment) -> int:
+    """Cutting a segment back to a later position than this would free too little for the rewrite."""
+    return max(segment.meta.start, segment.meta.end - max(len(segment.tokens) // 8, 8))
+
+
+def _saved_per_byte(state: State, spare: bool) -> float:
+    """The tokens that a state saves, over the bytes that go with it.
+
+    A conversation's next-turn checkpoint stands for all of its KV, back to a shared prefix: its other
+    states go before it. Any other state saves only the tokens since the one before it.
+    """
+    whole = not spare and state.meta.kind in ("turn", "pause")
+    end, size = state.position, state.size
+    for segment in state.parent.ancestry():
+        others = [each for each in segment.states.values() if each.position <= end and each is not state]
+        start = max((each.position for each in others if each.shared or not whole), default=segment.meta.start)
+        size += whole * segment.size * (end - start) // len(segment.tokens)
+        if (end := start) > segment.meta.start:
+            break
+    return (state.position - end) / size

@@ -3,6 +3,7 @@
 import secrets
 import time
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -23,6 +24,7 @@ _DISPLACES: dict[StateKind, Tier] = {
     "pause": Tier.LIVE,
     "branch": Tier.LIVE,
 }
+_OPENING_TOKENS = 16
 _NO_TOKENS: Tokens = np.empty(0, np.uint32)
 
 
@@ -62,6 +64,7 @@ class Lease:
     def __init__(self, store: Store, sizes: Sizes, key: Key, order: str) -> None:
         self.store, self.sizes, self.key, self._order = store, sizes, key, order
         self._pins: list[Record] = []
+        self._pinned_at = 0
         self._base: State | None = None  # where this turn started
         self._pause: State | None = None
         with store.changed:
@@ -69,7 +72,7 @@ class Lease:
 
     def close(self) -> None:
         with self.store.changed:
-            self._pin()
+            self._pin(0)
             self._end_pause()
             self.store.policy.leave(self.conversation, time.time())
 
@@ -90,13 +93,13 @@ class Lease:
             if not self.sizes.state:
                 state = None
             position = state.position if state else 0 if self.sizes.state else min(match.length, len(tokens) - 1)
-            self._pin(match.upto(position).spans[-1].segment, state)
+            self._pin(position, match.upto(position).spans[-1].segment, state)
             return Found(position, match, state)
 
     def restored(self) -> None:
         """The state has been read, so only the KV above the live cache needs to stay."""
         with self.store.changed:
-            self._pin(*self._pins[:1])
+            self._pin(self._pinned_at, *self._pins[:1])
             self._end_pause()
 
     def fork(self, match: Match, length: int) -> Fork | None:
@@ -117,10 +120,17 @@ class Lease:
                 at, key = segment.meta.end, key or key_of(segment)
             return Fork(np.concatenate(parts)[:length], key) if key else None
 
+    def note_turn(self, tokens: Tokens) -> None:
+        """The next turn should be able to start from the end of these tokens."""
+        self.conversation.reached = len(tokens), xxhash.xxh3_64_intdigest(tokens.data)
+
     def previous_turn(self, tokens: Tokens) -> int:
-        """How far the conversation's last turn got, if these tokens go on from there."""
+        """How far an earlier turn of the conversation got, if these tokens go on from there."""
         length, digest = self.conversation.reached or (0, 0)
-        return length if xxhash.xxh3_64_intdigest(tokens[:length].data) == digest else 0
+        if xxhash.xxh3_64_intdigest(tokens[:length].data) == digest:
+            return length
+        base = self._base  # after a restart, only the records remember
+        return base.position if base and base.meta.lineage == self.key[1] and base.meta.kind in ("turn", "reply") else 0
 
     def reach(self, position: int) -> int:
         """The longest prefix that the cache could keep, given that its first `position` tokens are pinned."""
@@ -133,13 +143,13 @@ class Lease:
         store, position = self.store, source.position
         tokens = tokens[:position]
         with store.changed:
-            if kind == "turn":
-                self.conversation.reached = position, xxhash.xxh3_64_intdigest(tokens.data)
             match = store.tree.match(tokens)
             tip, start = match.spans[-1]
             state = tip.states.get(position) if start == position else None
-            self._pin(tip, state)
-            starts = range(start, position, SEGMENT_TOKENS)
+            self._pin(start, tip, state)
+            # Every chat opens with the same few tokens, and should not hang on a large record for their sake.
+            opening = [0] if not start and position > 2 * _OPENING_TOKENS else []
+            starts = [*opening, *range(start + _OPENING_TOKENS * len(opening), position, SEGMENT_TOKENS)]
             need = (position - start) * (self.sizes.token + 4) + len(starts) * self.sizes.header
             if kind and not state:
                 need += self.sizes.state + self.sizes.header + len(self._order)
@@ -150,8 +160,7 @@ class Lease:
             highest = Tier.IDLE if kind == "reply" else Tier.LIVE
             if kind == "reply" and not store.make_room(need, highest):
                 return False
-        for start in starts:
-            end = min(start + SEGMENT_TOKENS, position)
+        for start, end in pairwise([*starts, position]):
             if not self._queue_has_room((end - start) * self.sizes.token) or (kv := source.copy_kv(start, end)) is None:
                 return False
             payload = Payload(self._meta("segment", tip, start, end), tokens[start:end].copy(), kv)
@@ -169,7 +178,7 @@ class Lease:
         with store.changed:
             if kind and state and not state.gone:
                 self._adopt(state, kind)
-            self._pin(tip)
+            self._pin(position, tip)
             return not (state and state.gone)
 
     def pause(self, tokens: Tokens, source: Source) -> bool:
@@ -200,7 +209,7 @@ class Lease:
         policy.touch(state, time.time())
         state.shared = state.shared or kind == "branch"
         if kind == "pause":
-            self.store.pin(state)
+            self.store.pin(state, state.position)
             self._end_pause()
             self._pause = state
         elif kind == "turn":
@@ -231,7 +240,7 @@ class Lease:
     def _end_pause(self) -> None:
         state, self._pause = self._pause, None
         if state:
-            self.store.unpin(state)
+            self.store.unpin(state, state.position)
             if state.meta.kind == "pause" and not state.gone and not self.store.policy.holders(state):
                 state.superseded = True
                 self.store.policy.file(state)
@@ -252,20 +261,21 @@ class Lease:
                 return False
             waits = record.meta.kind in ("turn", "reply", "pause")
             self.store.add(record, payload, _HOLD_SECONDS if waits else 0)
-            self._pin(record)
+            self._pin(record.meta.end, record)
             return True
 
     def _queue_has_room(self, size: int) -> bool:
         with self.store.changed:
             return self.store.writer.wait_for_room(size)
 
-    def _pin(self, *records: Record | None) -> None:
-        """Pin these instead of what was pinned before."""
+    def _pin(self, position: int, *records: Record | None) -> None:
+        """Pin these, up to a position, instead of what was pinned before."""
         old, self._pins = self._pins, [record for record in records if record]
         for record in self._pins:
-            self.store.pin(record)
+            self.store.pin(record, position)
         for record in old:
-            self.store.unpin(record)
+            self.store.unpin(record, self._pinned_at)
+        self._pinned_at = position
 
     def _meta(self, kind: Kind, parent: Segment, start: int, end: int) -> Meta:
         return Meta(secrets.token_hex(8), kind, parent.meta.id, start, end, *self.key, time.time())

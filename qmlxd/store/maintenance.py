@@ -42,17 +42,19 @@ class Maintenance:
 
     def verify(self) -> Json:
         """Read every record, and set aside those that are damaged."""
-        checked, bad = 0, []
+        checked, dependents, bad = 0, 0, []
         for store in self._stores():
             bad += [{"file": path.name, "reason": "damaged, or its parent is missing"} for path in store.damaged]
+            store.set_aside_damaged()
             store.damaged = []
             with store.changed:
                 records = [record for record in store.tree.records() if not store.writer.queued(record)]
             for record in records:
                 checked += not record.gone
+                dependents += record.gone
                 if not record.gone and isinstance(problem := store.read_whole(record), str):
                     bad.append({"file": file_name(record.meta), "reason": problem})
-        return {"checked": checked, "bad": bad}
+        return {"checked": checked, "bad": bad, "dropped_with_them": dependents if bad else 0}
 
     def prune(self, max_bytes: int | None = None) -> Json:
         """Remove what no next turn needs; then, with `max_bytes`, evict down to that size."""
@@ -66,7 +68,7 @@ class Maintenance:
                 excess = self._size() - max_bytes
                 with store.changed:
                     store.make_room(0, Tier.SHARED, limit=max(store.size - store.writer.size - excess, 0))
-        return {"freed_bytes": before - self._size(), "bytes": self._size()}
+        return self._freed(before)
 
     def clear(self) -> Json:
         """Remove everything but what open requests have pinned."""
@@ -75,9 +77,7 @@ class Maintenance:
             with store.changed:
                 store.epoch += 1
                 store.make_room(0, Tier.SHARED, limit=0)
-                for conversation in store.policy.conversations.values():
-                    conversation.reached = conversation.reached if conversation.open else None
-        return {"freed_bytes": before - self._size(), "bytes": self._size()}
+        return self._freed(before)
 
     def forget(self, session: str) -> Json:
         """Remove a session's text from every tree. What other sessions share with it stays."""
@@ -87,7 +87,7 @@ class Maintenance:
             _remove_set_aside(store)
         if not known:
             raise UserError(f"no session is named {session!r}; `qmlxctl cache ls` lists them")
-        return {"freed_bytes": before - self._size(), "bytes": self._size()}
+        return self._freed(before)
 
     def _stores(self, keep_others: bool = True) -> Iterator[Store]:
         """Each tree in turn, the oldest first and the daemon's own last. Changes are flushed after each."""
@@ -116,6 +116,9 @@ class Maintenance:
         with store.changed:
             _require(store.writer.flush(60), store)
 
+    def _freed(self, before: int) -> Json:
+        return {"folder": str(self._folder.root), "freed_bytes": before - self._size(), "bytes": self._size()}
+
     def _size(self) -> int:
         return sum(size_of(path) for tree in self._folder.trees() for path in our_files(tree))
 
@@ -133,11 +136,11 @@ def sessions(store: Store) -> dict[str, Json]:
             entry["bytes"] += record.size
             entry["saved_at"] = max(entry["saved_at"], record.meta.created)
         for conversation in sorted(store.policy.conversations.values(), key=lambda each: each.seen):
-            held = [state.position for state, tier in conversation.states.items() if tier == Tier.LIVE]
+            held = [state for state, tier in conversation.states.items() if tier == Tier.LIVE]
             if held or conversation.key[0] in rows:
-                entry = row(conversation.key[0])
+                entry, reached = row(conversation.key[0]), (conversation.reached or (0,))[0]
                 entry["tokens"] = max((state.position for state in conversation.states), default=0)
-                entry["warm"] = bool(held) and max(held) >= (conversation.reached or (0,))[0]
+                entry["warm"] = bool(held) and all(s.meta.kind != "pause" and s.position >= reached for s in held)
     return rows
 
 
@@ -148,7 +151,7 @@ def _require(flushed: bool, store: Store) -> None:
 
 def _remove_set_aside(store: Store) -> None:
     for path in our_files(store.path):
-        if path.suffix == ".bad":
+        if path.suffix == ".bad" or path in store.damaged:
             path.unlink(missing_ok=True)
 
 
@@ -179,8 +182,7 @@ def _needs(store: Store, records: list[Record], session: str) -> dict[Record, tu
     needs: dict[Record, tuple[int, str]] = {}
     for segment in [record for record in reversed(records) if isinstance(record, Segment)]:
         uses = [(child.meta.start, needs[child][1]) for child in segment.children.values() if child in needs]
-        if segment.pins:
-            uses.append((segment.meta.end, ""))
+        uses += [(position, "") for position in segment.pins]
         for position, state in sorted(segment.states.items(), reverse=True):
             users = [state.meta.session, *(holder.key[0] for holder in store.policy.holders(state))]
             if state.shared or state.meta.kind == "prefix":

@@ -12,7 +12,7 @@ import structlog
 from msgspec.structs import replace
 
 from qmlxd.errors import one_line
-from qmlxd.store.eviction import Policy, Tier
+from qmlxd.store.eviction import Policy, Tier, longest_stub
 from qmlxd.store.folder import TREE_FILE, Folder, TreeInfo, file_name, lineage_of, our_files, size_of
 from qmlxd.store.record import CorruptError, Meta, Payload, Reader
 from qmlxd.store.scan import recall, scan
@@ -47,10 +47,10 @@ class Store:
         self.changed = threading.Condition()
         self.tree = Tree()
         self._token_bytes = token_bytes + 4  # with its id
-        self._headroom = 16 * KiB + cap // 256  # for the one temporary file of a rewrite
-        self.policy = Policy(self.tree, self._headroom // 2 // self._token_bytes if token_bytes else 0)
+        self._headroom = 8 * KiB + cap // 256  # for the temporary file of a rewrite
+        self.policy = Policy(self.tree)
         self.writer = Writer(path, queue_bytes, self.changed, self)
-        self.pinned: Counter[Record] = Counter()
+        self.pinned: set[Record] = set()
         self.orders: dict[str, Counter[str]] = {}  # by lineage: the orders of its system paragraphs
         self.lost: dict[str, str] = {}  # by lineage: why its records cannot be used
         self.damaged: list[Path] = []  # set aside at start-up, and not yet reported by `verify`
@@ -70,20 +70,24 @@ class Store:
             self._index(record, 1)
         self.damaged = left.corrupt + left.orphans
         self.lost = {lineage_of(path) or "": "corrupt" for path in self.damaged}
-        if self.lost:
+        if self.lost and self.info:
             log.warning("damaged records set aside", corrupt=len(left.corrupt), without_parent=len(left.orphans))
         try:
-            for path in self.damaged:
-                path.replace(path.with_name(path.name + ".bad"))
             for path in left.temporary:
                 path.unlink()
             if self.info:
+                self.set_aside_damaged()
                 self.folder.ensure(self.path, self.info)
                 self.count_stale()
                 self.check_disk()
         except OSError:
             with self.changed:
                 self.writer.suspect()
+
+    def set_aside_damaged(self) -> None:
+        for path in self.damaged:
+            with suppress(FileNotFoundError):
+                path.replace(path.with_name(path.name + ".bad"))
 
     def close(self, seconds: float = 20) -> bool:
         with self.changed:
@@ -105,13 +109,14 @@ class Store:
         self._index(record, 1)
         self.writer.write(record, payload, delay)
 
-    def remove(self, record: Record) -> None:
+    def remove(self, record: Record) -> list[Record]:
         """Remove a record and all that needs it."""
         removed = self.tree.remove(record)
         self.policy.removed(removed)
         for each in removed:
             self._index(each, -1)
             self.writer.delete(each)
+        return removed
 
     def rewrite(self, record: Record, meta: Meta) -> None:
         """Cut a segment short, or give a record to another session. Its name stays, so its children find it."""
@@ -121,15 +126,19 @@ class Store:
         record.meta = meta
 
         def chore() -> None:
-            if isinstance(payload := self.read_whole(record), Payload):
-                payload = payload.as_of(record.meta)
-                with self.changed:
-                    if record.gone:
-                        return
-                    self._resize(record, payload.size())
-                    if self.writer.replace(record, payload):
-                        return
-                self.writer.publish(payload)
+            if not isinstance(payload := self.read_whole(record), Payload):
+                return
+            payload = payload.as_of(record.meta)
+            with self.changed:
+                self.changed.wait_for(lambda: not self.writer.readers)  # from here on they read the queue
+                if record.gone:
+                    return
+                self._resize(record, payload.size())
+                if not self.writer.replace(record, payload):
+                    self.writer.write(record, payload, first=True)
+            # Under a small cap there is no room for both. A crash just now would lose what hangs on it.
+            if self.cap and record.size > self._headroom:
+                (self.path / file_name(record.meta)).unlink(missing_ok=True)
 
         self.writer.then(chore)
 
@@ -166,29 +175,33 @@ class Store:
         self.writer.then(rename)
         self._stale[bad] = record.size
         self._stale_size += record.size
-        self.remove(record)
+        states = [each for each in self.remove(record) if isinstance(each, State) and not each.superseded]
+        self.lost |= {state.meta.lineage: "corrupt" for state in states}
 
-    def pin(self, record: Record) -> None:
-        """Pinning a segment protects those above it too, because only leaves are evicted."""
-        record.pins += 1
-        self.pinned[record] += 1
+    def pin(self, record: Record, position: int) -> None:
+        """Pinning a segment protects those above it too, because only what nothing needs is evicted."""
+        record.pins.append(position)
+        self.pinned.add(record)
 
-    def unpin(self, record: Record) -> None:
-        record.pins -= 1
-        self.pinned[record] -= 1
+    def unpin(self, record: Record, position: int) -> None:
+        record.pins.remove(position)
         if not record.pins:
-            del self.pinned[record]
-            self.policy.file(record)
+            self.pinned.remove(record)
+        self.policy.file(record)
 
     def pinned_size(self) -> int:
         """Bytes that no save can free: pinned records, the KV above them, and shared prefixes on the way."""
-        kept: set[Record] = set()
-        for record in self.pinned:
+        ends: dict[Segment, int] = {}
+        states = {record for record in self.pinned if isinstance(record, State) and not record.gone}
+        for record in [record for record in self.pinned if not record.gone]:
+            end = max(record.pins)
             for segment in (record if isinstance(record, Segment) else record.parent).ancestry():
-                if segment in kept:
-                    break
-                kept.update([segment, *(state for state in segment.states.values() if state.shared)])
-        return sum(record.size for record in kept.union(self.pinned) if not record.gone)
+                ends[segment], end = max(end, ends.get(segment, 0)), segment.meta.start
+        size = 0
+        for segment, end in ends.items():
+            states.update(state for state in segment.states.values() if state.shared and state.position <= end)
+            size += segment.size - (segment.meta.end - end) * self._token_bytes * (end <= longest_stub(segment))
+        return size + sum(state.size for state in states)
 
     def make_room(self, size: int, highest: Tier, limit: int | None = None) -> bool:
         """Evict just enough for `size` more bytes."""

@@ -24,7 +24,7 @@ class Segment:
     tokens: Tokens
     children: dict[tuple[int, int], "Segment"] = field(default_factory=dict)  # by start and first token
     states: dict[int, "State"] = field(default_factory=dict)  # by position
-    pins: int = 0
+    pins: list[int] = field(default_factory=list)  # the position that each job needs
     gone: bool = False
 
     @property
@@ -32,7 +32,8 @@ class Segment:
         return self.meta.start, int(self.tokens[0])
 
     def uses(self) -> Iterator[int]:
-        """The positions at which something hangs on it."""
+        """The positions up to which something needs it."""
+        yield from self.pins
         yield from self.states
         yield from (start for start, _ in self.children)
 
@@ -52,7 +53,7 @@ class State:
     used: float = 0  # on the eviction policy's clock
     shared: bool = False  # more than one conversation passes through it
     superseded: bool = False
-    pins: int = 0
+    pins: list[int] = field(default_factory=list)  # the position that each job needs
     gone: bool = False
 
     @property

@@ -34,7 +34,7 @@ class Keeper(Protocol):
 
 
 class Writer:
-    """Call every method but `publish` with `changed` held. Only a chore may call that one."""
+    """Call every method with `changed` held."""
 
     def __init__(self, tree: Path, limit: int, changed: threading.Condition, keeper: Keeper) -> None:
         self._tree, self._changed, self._keeper = tree, changed, keeper
@@ -81,10 +81,12 @@ class Writer:
                 return False
         return True
 
-    def write(self, record: Record, payload: Payload, delay: float = 0) -> None:
+    def write(self, record: Record, payload: Payload, delay: float = 0, first: bool = False) -> None:
         self._payloads[record] = payload, record.size
         self.size += record.size
-        if isinstance(record, Segment):
+        if first:  # a rewrite, which frees the room that later writes count on
+            self._segments = {record: None} | self._segments
+        elif isinstance(record, Segment):
             self._segments[record] = None
         else:
             self._states[record] = time.monotonic() + delay
@@ -143,7 +145,7 @@ class Writer:
                     return
             try:
                 self._step()
-            except OSError as error:
+            except Exception as error:  # noqa: BLE001 - whatever it was, this thread must live on
                 with self._changed:
                     if not self.error:
                         log.warning("cannot write to the cache; serving on, and retrying", error=one_line(error))
@@ -169,7 +171,7 @@ class Writer:
             payload = record and self.queued(record)
         started = time.monotonic()
         if record and payload:
-            self.publish(payload)
+            self._publish(payload)
         with self._changed:
             if record and payload:
                 self._drop(record)
@@ -180,7 +182,7 @@ class Writer:
                 log.info("the cache can be written again")
             self._changed.notify_all()
 
-    def publish(self, payload: Payload) -> None:
+    def _publish(self, payload: Payload) -> None:
         """No fsync: a killed process loses nothing, and the checksums catch what a power cut tears."""
         path = self._tree / file_name(payload.meta)
         temporary = path.with_name(path.name + ".tmp")

@@ -3,6 +3,7 @@
 import threading
 import time
 from collections import OrderedDict, deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -41,6 +42,7 @@ class RequestRecord:
     ttft: float | None = None
     miss: Miss | None = None
     finish: str | None = None
+    on_progress: Callable[[int, int], None] = lambda reused, computed: None
 
     def __post_init__(self) -> None:
         self._waiting_since = time.monotonic()
@@ -64,6 +66,7 @@ class RequestRecord:
         """A restore got this far. What the job computed before a pause does not count as reused."""
         position = min(position, self.prompt_tokens)
         if position > self.position:
+            self.on_progress(position - self.position, 0)
             self.reused, self.position, self.source = self.reused + position - self.position, position, source
         self.reused = min(self.reused, position)
         self.phase = "decode" if self.generated else "prefill"
@@ -74,6 +77,7 @@ class RequestRecord:
     def compute(self, start: int, end: int, seconds: float) -> None:
         self.position = max(self.position, min(end, self.prompt_tokens))
         if start < self.prompt_tokens:
+            self.on_progress(0, min(end, self.prompt_tokens) - start)
             self.prefill_seconds += seconds
         else:
             self.decode_seconds += seconds
@@ -125,6 +129,15 @@ class Ledger:
     def open(self, record: RequestRecord) -> None:
         with self.lock:
             self.open_requests[record.id] = record
+        record.on_progress = self._chart
+
+    def _chart(self, reused: int, computed: int) -> None:
+        with self.lock:
+            interval = int(time.monotonic() // INTERVAL_SECONDS)
+            if not self.intervals or self.intervals[-1][0] != interval:
+                self.intervals.append((interval, Totals()))
+            self.intervals[-1][1].reused += reused
+            self.intervals[-1][1].computed += computed
 
     def close(self, record: RequestRecord, finish: str) -> None:
         if record.phase in ("queued", "paused"):
@@ -135,11 +148,8 @@ class Ledger:
             self.recent.append(record)
             if record.miss:
                 self.misses.append(record)
-            interval = int(time.monotonic() // INTERVAL_SECONDS)
-            if not self.intervals or self.intervals[-1][0] != interval:
-                self.intervals.append((interval, Totals()))
             self.sessions[record.session] = self.sessions.pop(record.session, Totals())
-            for totals in (self.totals, self.sessions[record.session], self.intervals[-1][1]):
+            for totals in (self.totals, self.sessions[record.session]):
                 totals.add(record)
             if len(self.sessions) > _KEPT:
                 self.sessions.popitem(last=False)

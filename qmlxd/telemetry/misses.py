@@ -1,19 +1,20 @@
 """Why a prompt was computed instead of restored."""
 
+from difflib import SequenceMatcher
 from typing import Literal
 
+import numpy as np
 from msgspec import Struct
 
 from qmlxd.prompt.builder import Prompt
 from qmlxd.prompt.vocabulary import Vocabulary
 from qmlxd.store.lease import Fork, Lease
-from qmlxd.store.record import Tokens
 
 Cause = Literal["new", "diverged", "evicted", "corrupt", "no state there", "other model"]
 LOOK_AHEAD = 256  # tokens of the cached prompt that are compared with the new one
 _SHOWN = 24  # tokens of text on each side
 _SLACK = 32  # tokens that may be computed again without its being a miss
-_PHRASE = 12
+_ROLE_TOKENS = 3  # about what a template puts around a message
 
 
 class Miss(Struct):
@@ -34,7 +35,7 @@ def explain(
     """`known` is how many of the prompt's tokens the tree holds. None when the request hit."""
     tokens, previous = prompt.tokens, lease.previous_turn(prompt.tokens)
     lost = lease.store.lost.pop(prompt.lineage, None)
-    first_turn = not any(message.role == "assistant" for message in prompt.messages)
+    head = max(prompt.prefixes, default=0)
     cause: Cause
     if restored >= prompt.tail:
         return None
@@ -42,42 +43,43 @@ def explain(
         cause = "corrupt"
     elif previous > restored:
         cause = "evicted"
-    elif fork and _is_edit(prompt, known, fork, lease, first_turn):
+    elif fork and _is_edit(prompt, known, fork, lease, bool(previous)):
         cause = "diverged"
-    elif lost:
+    elif lost and not previous:
         cause = "other model"
-    elif known - restored > _SLACK and (not fork or known > max(prompt.prefixes, default=0) + _SLACK):
+    elif known - restored > _SLACK and (not fork or known > head + _SLACK):
         cause = "no state there"
-    elif restored <= max(prompt.prefixes, default=0) + _SLACK or (first_turn and not previous):
-        cause = "new"
-    else:
+    elif previous:
         return None
+    else:
+        cause = "new"
     at = known if cause == "diverged" else restored
-    miss = Miss(cause, at, restored, len(tokens) - restored)
-    # Tokens split words, so both texts start where the word does.
-    before = vocabulary.decode(tokens[max(at - _SHOWN, 0) : at])
-    cut = len(before)
+    miss, lead = Miss(cause, at, restored, len(tokens) - restored), tokens[max(at - _SHOWN, 0) : at]
+    # Tokens split words and characters, so each text is decoded whole, and shown from the start of the word.
+    before, new = vocabulary.decode(lead), vocabulary.decode(np.concatenate([lead, tokens[at : at + _SHOWN]]))
+    cut = len(before.rstrip("\ufffd"))
     while cut and len(before) - cut < 24 and before[cut - 1].isalnum():
         cut -= 1
-    miss.before, miss.new = before[:cut], before[cut:] + vocabulary.decode(tokens[at : at + _SHOWN])
+    miss.before, miss.new = before[:cut], new[cut:]
     if fork and cause == "diverged":
-        miss.old = before[cut:] + vocabulary.decode(fork.tokens[:_SHOWN])
-    if prompt.messages and cause != "new":
-        message = prompt.locate(vocabulary.decode(tokens[at + 1 :]))
-        miss.message, miss.role = (message.index, message.role) if message else (None, "tools")
+        miss.old = vocabulary.decode(np.concatenate([lead, fork.tokens[:_SHOWN]]))[cut:]
+    if at < prompt.tools_end:
+        miss.role = "tools"
+    elif cause != "new" and (message := prompt.locate(vocabulary.decode(tokens[at:]))):
+        miss.message, miss.role = message.index, message.role
     return miss
 
 
-def _is_edit(prompt: Prompt, known: int, fork: Fork, lease: Lease, first_turn: bool) -> bool:
-    """Whether the prompt is a changed form of the cached one, and not another conversation."""
-    if fork.key == lease.key or (fork.key[0] == lease.key[0] and not first_turn):
+def _is_edit(prompt: Prompt, known: int, fork: Fork, lease: Lease, continues: bool) -> bool:
+    """Whether the prompt is a changed form of the cached one, and not another conversation or turn."""
+    if fork.key == lease.key:
         return True
-    own_text = known - max(prompt.prefixes, default=0)
-    if own_text > 2 * _SLACK:
+    if continues:
+        return False
+    if fork.key[0] == lease.key[0] and any(message.role == "assistant" for message in prompt.messages):
         return True
-    ours = prompt.tokens[known : min(known + LOOK_AHEAD, prompt.tail)]
-    return len(_phrases(ours) & _phrases(fork.tokens)) > max(len(ours) // 3, _PHRASE)
-
-
-def _phrases(tokens: Tokens) -> set[bytes]:
-    return {tokens[at : at + _PHRASE].tobytes() for at in range(len(tokens) - _PHRASE + 1)}
+    # The tools and the system text are shared by design, so only what follows the last of them is evidence.
+    same = known - max((prefix for prefix in prompt.prefixes if prefix <= known), default=_ROLE_TOKENS)
+    ours = prompt.tokens[known : min(known + LOOK_AHEAD, prompt.tail - _ROLE_TOKENS)].tolist()
+    blocks = SequenceMatcher(None, ours, fork.tokens.tolist(), autojunk=False).get_matching_blocks()
+    return same > 2 * _SLACK or same + sum(size for _, _, size in blocks if size > 1) > 0.6 * max(same + len(ours), 4)

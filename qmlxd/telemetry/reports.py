@@ -107,15 +107,17 @@ def why(ledger: Ledger, request_id: str | None) -> Json:
     if not record:
         return {"request": None, "miss": None}
     miss = msgspec.to_builtins(record.miss) | {"seconds": round(record.prefill_seconds, 3)} if record.miss else None
+    if miss and record.finish:  # it may have been cancelled, or helped by another job
+        miss |= {"tokens": record.computed, "restored": record.reused}
     return {"request": request_json(record, ledger.totals), "miss": miss}
 
 
 def pick(records: list[RequestRecord], request_id: str) -> RequestRecord:
-    """By its id, or by the start of it."""
-    found = {record.id: record for record in records if request_id and record.id.startswith(request_id)}
+    """By its id, or by a part of it."""
+    found = {record.id: record for record in records if request_id and request_id in record.id}
     if len(found) != 1:
         problem = "several requests have" if found else "no such request has"
-        raise UserError(f"{problem} an id that starts with {request_id!r}; `qmlxctl status` lists the open ones")
+        raise UserError(f"{problem} an id with {request_id!r}; `qmlxctl status` lists the open ones")
     return next(iter(found.values()))
 
 

@@ -72,9 +72,7 @@ def alternate(runs, *contenders):
 def chart(rows):
     """An SVG of how many times better than its baseline each row with a target is."""
     rows, middle, per_doubling = [row for row in rows if row.target], 470, 30
-    parts = [
-        f'<text x="{middle}" y="20" text-anchor="middle">worse | better than the baseline (log scale; ticks are targets)</text>'
-    ]
+    parts = [f'<text x="{middle}" y="20" text-anchor="middle">times better than the baseline; ticks are targets</text>']
     for n, row in enumerate(rows):
         y, width = 36 + 22 * n, per_doubling * math.log2(row.advantage)
         goal = middle + per_doubling * math.log2(row.target if row.unit == "tok/s" else 1 / row.target)

@@ -1,0 +1,18 @@
+"""What every qmlxctl command shares. rich is imported only when something is drawn."""
+
+import json
+from typing import Annotated, Any
+
+import typer
+
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+def show(report: dict[str, Any], as_json: bool, view: str) -> None:
+    """`view` names a function of views.py."""
+    if as_json:
+        print(json.dumps(report, indent=2))
+    else:
+        from qmlxd.ctl import views
+
+        views.console.print(getattr(views, view)(report))
