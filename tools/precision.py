@@ -38,7 +38,7 @@ if __name__ == "__main__":
     args = parser.parse_args()
     folder = locate(args.model)
     text = "\n".join(topics.values())[: 20 * args.tokens]
-    tokens = np.array(load_text(folder).tokenizer.encode(text)[: args.tokens + AFTER], np.uint32)
+    tokens = np.array(load_text(folder).tokenizer.encode(text, verbose=False)[: args.tokens + AFTER], np.uint32)
     exact, native_bytes = logits_after_restore(folder, "native", tokens)
     exact_log = exact - mx.logsumexp(exact, axis=-1, keepdims=True)
     print("| Precision | KV bytes | Mean logit error | Largest | KL divergence | Same top token |\n" + "|---" * 6 + "|")

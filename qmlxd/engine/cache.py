@@ -84,7 +84,7 @@ def arrays_in(nest: Any) -> list[mx.array]:
 
 
 def _tensors(named: list[tuple[str, mx.array]], checked: list[mx.array]) -> list[Tensor] | None:
-    finite = mx.array([mx.isfinite(array).all() for array in checked] or [True]).all()
+    finite = device.all_finite(checked)
     mx.eval(finite, [array for _, array in named])
     if not finite:
         return None
@@ -104,11 +104,12 @@ class Restoring:
         targets = []
         for slot in self._cache.layout.slots:
             tokens = self._position if slot.bits else self._capacity
-            self._kv.append([])
-            for _, dtype, width in slot.stored():
-                self._kv[-1].append(buffer := device.Buffer((1, slot.heads, tokens, width), dtype))
-                targets.append(buffer.data.reshape(slot.heads, tokens, width * dtype.size))
-        return targets
+            self._kv.append([device.Buffer((1, slot.heads, tokens, width), dtype) for _, dtype, width in slot.stored()])
+            targets += [(buffer, slot.heads, tokens) for buffer in self._kv[-1]]
+        return [
+            buffer.data.reshape(heads, tokens, buffer.data.size // (heads * tokens))
+            for buffer, heads, tokens in targets
+        ]
 
     def state(self, entries: dict[str, Entry], scalars: str) -> list[Bytes]:
         try:

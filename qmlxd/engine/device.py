@@ -1,12 +1,18 @@
 """The device's limits, and MLX arrays as plain bytes."""
 
+import math
 import os
+import threading
+from collections.abc import Iterator
+from functools import cached_property
+from itertools import cycle
 
 import mlx.core as mx
 import numpy as np
 
 from qmlxd.engine.plan import Plan
 from qmlxd.store.record import Bytes
+from qmlxd.units import MiB
 
 
 def on_gpu() -> bool:
@@ -45,6 +51,23 @@ def to_bytes(array: mx.array) -> Bytes:
     return np.array(mx.contiguous(array).view(mx.uint8), order="C")
 
 
+def all_finite(arrays: list[mx.array]) -> mx.array:
+    """By the extremes, which NaN wins too. `isfinite` would write a mask as large as the array."""
+    extremes = [pick(array).astype(mx.float32) for array in arrays if array.size for pick in (mx.max, mx.min)]
+    return mx.isfinite(mx.stack(extremes)).all() if extremes else mx.array(True)
+
+
+class _Fillers(threading.local):
+    """On a CPU, most of a restore is the page faults of zeroing its memory, so every core takes a share."""
+
+    @cached_property
+    def streams(self) -> Iterator[mx.Stream]:
+        return cycle([mx.new_stream(mx.cpu) for _ in range(min(os.cpu_count() or 1, 4))])
+
+
+_FILLERS = _Fillers()
+
+
 class Buffer:
     """Zeroed memory that other threads fill through `data`, and that then becomes an array."""
 
@@ -53,8 +76,15 @@ class Buffer:
     def __init__(self, shape: tuple[int, ...], dtype: mx.Dtype) -> None:
         self._shape, self._dtype = shape, dtype
         self._bytes = (*shape[:-1], (shape or (1,))[-1] * dtype.size)
-        self._array = mx.zeros(self._bytes, mx.uint8) if self.in_place and all(shape) else None
-        self.data: Bytes = (np.zeros(self._bytes, np.uint8) if self._array is None else np.asarray(self._array)).ravel()
+        self._array: mx.array | None = None
+        if self.in_place and all(shape):
+            stream = None if on_gpu() or math.prod(self._bytes) < MiB else next(_FILLERS.streams)
+            self._array = mx.zeros(self._bytes, mx.uint8, stream=stream)
+            mx.async_eval(self._array)
+
+    @cached_property
+    def data(self) -> Bytes:
+        return (np.zeros(self._bytes, np.uint8) if self._array is None else np.asarray(self._array)).ravel()
 
     def take(self) -> mx.array:
         """Lets go of the view, so that MLX may update the array in place."""

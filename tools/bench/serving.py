@@ -137,16 +137,16 @@ def prefill(options):
     with ours(options) as client:
 
         def served():
-            reply = client.chat([user(client.prose(8000))], max_tokens=4)
+            reply = client.chat([user(client.prose(4500))], max_tokens=4)
             client.daemon.settle()
             return (reply.prompt - reply.cached) / reply.ttft
 
         def bare():
-            length, times = bare_run(model, tokenizer, [user(client.prose(8000))], 1)
+            length, times = bare_run(model, tokenizer, [user(client.prose(4500))], 1)
             return length / times[0]
 
-        results = alternate(options.runs, served, bare)
-    yield Row("Cold prefill of 8k, checkpoints on", "`generate_step`", "tok/s", *results, 0.95)
+        results = alternate(3 * options.runs, served, bare)
+    yield Row("Cold prefill of 4.5k, checkpoints on", "`generate_step`", "tok/s", *results, 0.95)
 
 
 def decode_rate(client, messages, count):
@@ -159,18 +159,18 @@ def decode_real(options):
     bare_run(model, tokenizer, messages, 2)
 
     def bare():
-        _, times = bare_run(model, tokenizer, messages, 129)
-        return 127 / (times[-2] - times[0])  # its last token comes early: no step is started behind it
+        _, times = bare_run(model, tokenizer, messages, 49)
+        return 47 / (times[-2] - times[0])  # its last token comes early: no step is started behind it
 
     with ours(options, options.real_model) as client:
-        results = alternate(2 * options.runs, lambda: decode_rate(client, messages, 128), bare)
+        results = alternate(3 * options.runs, lambda: decode_rate(client, messages, 48), bare)
     yield Row("Streamed decode, real weights", "`generate_step`", "tok/s", *results, 0.97)
 
 
 def decode(options):
     messages = [user("Write a long story about a lighthouse. CUE_LONG")]
     with servers(options) as clients:
-        results = alternate(2 * options.runs, *(lambda c=client: decode_rate(c, messages, 300) for client in clients))
+        results = alternate(4 * options.runs, *(lambda c=client: decode_rate(c, messages, 300) for client in clients))
         yield from versus("Streamed decode", "tok/s", clients, results, 1.0)
 
 
