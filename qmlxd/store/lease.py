@@ -191,7 +191,7 @@ class Lease:
     def abandon(self) -> None:
         """The job ends in mid-prefill: its pause is where a retry will go on."""
         with self.store.changed:
-            if self._pause and not self._pause.gone:
+            if self._pause and not self._pause.gone and self._pause.meta.kind in ("pause", "interval"):
                 for old in [each for each in self.conversation.states if each.meta.kind == "pause"]:
                     self._release(old, old.position < self._pause.position)
                 self.store.policy.hold(self.conversation, self._pause, Tier.LIVE)

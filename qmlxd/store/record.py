@@ -104,7 +104,7 @@ class Payload(NamedTuple):
     def pieces(self) -> Iterator[bytes | memoryview]:
         """The file's bytes, in pieces that one write can move."""
         digest = xxhash.xxh3_64()
-        flat = [tensor.data.reshape(-1).data for tensor in self.tensors]
+        flat = [tensor.data.ravel().data for tensor in self.tensors]
         for data in flat:
             digest.update(data)
         yield self._head(digest.hexdigest())

@@ -60,5 +60,5 @@ with tempfile.TemporaryDirectory(dir=options.scratch) as scratch:
             results.append(row)
             print(row.markdown(), flush=True)
         device.release()
-if options.chart:
-    options.chart.write_text(rows.chart(results))
+        if options.chart:
+            options.chart.write_text(rows.chart(results))
