@@ -47,7 +47,7 @@ def conversations(model, home, rng, count):
 
 
 def kills(model, home, rounds, sessions=6):
-    rng = random.Random(0)
+    rng = random.Random(rounds)
     cases, daemon = conversations(model, home / "cold", rng, sessions), Daemon(model, home, "--cache-max-bytes", CAP)
     figures = {"rounds": rounds, "replies": 0, "warm": 0, "worst_logprob_error": 0.0, "largest_folder": 0}
 

@@ -127,7 +127,7 @@ class Run:
     def decode(self, feed: bool) -> None:
         """Generate one token. Without `feed` the cache is left one token short, ready for a pause."""
         job, reply, started = self.job, self.job.reply, time.monotonic()
-        feed = feed and reply.generated + 1 < reply.limit
+        feed = feed and 0 < reply.generated < reply.limit - 1  # the first token does not wait for the next step
         sample = self._engine.step(self.cache, self._sampler, job.generated, reply.steer(), feed)
         if sample is None:
             self._start_again()
