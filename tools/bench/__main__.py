@@ -9,6 +9,7 @@ of disk. With --model, two copies of the model are in memory at once.
 import argparse
 import os
 import platform
+import sys
 import tempfile
 from importlib.metadata import version
 from pathlib import Path
@@ -56,9 +57,12 @@ with tempfile.TemporaryDirectory(dir=options.scratch) as scratch:
     print(f"{machine}; MLX {version('mlx')}, mlx-lm {version('mlx-lm')}\n\n{rows.HEADER}", flush=True)
     results = []
     for name in groups:
-        for row in GROUPS[name](options):
-            results.append(row)
-            print(row.markdown(), flush=True)
+        try:
+            for row in GROUPS[name](options):
+                print(row.markdown(), flush=True)
+                results.append(row)
+        except (RuntimeError, ZeroDivisionError) as error:  # the model's context is too short, or it said nothing
+            print(f"{name} was skipped: {error}", file=sys.stderr)
         device.release()
         if options.chart:
             options.chart.write_text(rows.chart(results))

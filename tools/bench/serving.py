@@ -1,9 +1,9 @@
 """Whole servers, through HTTP on loopback."""
 
 import json
-import shutil
 import subprocess
 import sys
+import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
@@ -35,12 +35,11 @@ MLX_LM_SERVER = "import qmlxd.engine; from mlx_lm.server import main; main()"  #
 
 @contextmanager
 def ours(options, model=None):
-    with Daemon(model or options.model, home := options.scratch / "home") as daemon:
+    with tempfile.TemporaryDirectory(dir=options.scratch) as home, Daemon(model or options.model, home) as daemon:
         client = Client(daemon.url, model or options.model)
         client.daemon, client.name, client.pid = daemon, "qmlxd", daemon.process.pid
         client.chat([user("Warm up.")], max_tokens=8)
         yield client
-    shutil.rmtree(home)
 
 
 @contextmanager
@@ -50,6 +49,8 @@ def mlx_lm_server(options):
     process = subprocess.Popen(command, stderr=subprocess.DEVNULL, stdout=subprocess.DEVNULL)
 
     def answers():
+        if process.poll() is not None:
+            raise RuntimeError(f"mlx_lm.server exited with status {process.returncode}")
         with suppress(httpx.TransportError):
             return httpx.get(f"{url}/health", trust_env=False).status_code == 200
 
@@ -112,14 +113,14 @@ def repeat(options):
             messages = [user(client.prose(32_000))]
             cold.append(client.chat(messages, max_tokens=8).ttft)
             client.daemon.settle()
-            forget_pages(client.daemon.records())
+            source = "disk" if forget_pages(client.daemon.records()) else "the page cache"
             warm.append(client.chat(messages, max_tokens=8).ttft)
-    yield Row("First token of a repeated 32k prompt, from disk", "Our own cold time", "s", warm, cold, 1 / 300)
+    yield Row(f"First token of a repeated 32k prompt, from {source}", "Our own cold time", "s", warm, cold, 1 / 300)
 
 
 def bare_model(folder):
-    """The model as the daemon loads it, so that both sides compute in the same dtype."""
-    engine = Engine(folder, Settings(wired_limit=False))
+    """The model as the daemon loads it, so that both sides have the same dtype and wired limit."""
+    engine = Engine(folder, Settings())
     engine.load()
     return engine.model, load_text(folder).tokenizer
 
@@ -196,6 +197,8 @@ def agent_sessions(client):
     time.sleep(3)
     counters = getattr(psutil.Process(client.pid), "io_counters", None) if client.pid else None
     written = f"{counters().write_bytes / 2**20:.1f} MiB" if counters else "an unknown amount"
+    if not counters and client.name == "qmlxd":  # macOS has no such counters
+        written = f"{client.daemon.metrics()['qmlx_kv_written_bytes_total'] / 2**20:.1f} MiB"
     print(f"{client.name}: offered {offered:,}, computed {computed / offered:.1%}, wrote {written}", file=sys.stderr)
     return computed, added + replies[0].prompt - 1000, seconds
 
