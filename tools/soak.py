@@ -17,7 +17,7 @@ import httpx
 import psutil
 
 from tools import scripted_model
-from tools.process import Daemon
+from tools.process import Daemon, wait_until
 from tools.replay import WORDS, user
 
 CAP = 900_000
@@ -69,8 +69,9 @@ def kills(model, home, rounds, sessions=6):
             )
             assert len(list(daemon.cache.glob("*/*.safetensors*"))) == listed, "a file leaked"
             assert not daemon.log("set aside")
-            clients = [pool.submit(load, rng.random()) for _ in range(3)]
-            time.sleep(rng.uniform(0.05, 2.5))
+            before, clients = figures["replies"], [pool.submit(load, rng.random()) for _ in range(3)]
+            wait_until(lambda n=before: figures["replies"] > n)  # every restart is checked, however slow the machine
+            time.sleep(rng.uniform(0, 1.5))
             daemon.process.send_signal(signal.SIGKILL)
             for client in clients:
                 client.result()
