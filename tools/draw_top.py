@@ -33,4 +33,5 @@ with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor() as pool:
 views.console = console = Console(width=80, record=True, file=io.StringIO())
 console.print(views.top(report))
 picture = re.sub(r"@font-face \{.*?\}", "", console.export_svg(title="qmlxctl top"), flags=re.DOTALL)  # no web fonts
+picture = picture.replace("<text ", '<text xml:space="preserve" ')
 (Path(__file__).parent.parent / "docs/top.svg").write_text(picture.replace("Fira Code", "Menlo, DejaVu Sans Mono"))
