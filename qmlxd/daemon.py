@@ -3,26 +3,23 @@
 import asyncio
 import gc
 import json
-import logging
 import resource
 import signal
-import socket
 import threading
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import anyio
 import structlog
-from hypercorn.asyncio import serve
-from hypercorn.config import Config
 
 from qmlxd import paths, sockets, watchdog
 from qmlxd.admin import Admin
 from qmlxd.api.access import is_loopback
 from qmlxd.api.app import make_app
 from qmlxd.api.backend import Accepted
+from qmlxd.api.server import serve
 from qmlxd.engine.locate import locate
 from qmlxd.errors import RequestError, UserError, one_line
 from qmlxd.events import Event
@@ -65,8 +62,10 @@ class Daemon:
             self._loop.add_signal_handler(number, self._ending.set)
         admin_listener, admin_path = sockets.listen_admin(self.port)
         servers = [
-            asyncio.create_task(self._serve(make_app(self, self.settings, self._loopback), self._listener)),
-            asyncio.create_task(self._serve(self._admin.app(), admin_listener)),
+            asyncio.create_task(
+                serve(make_app(self, self.settings, self._loopback), self._listener, self._closing.wait)
+            ),
+            asyncio.create_task(serve(self._admin.app(), admin_listener, self._closing.wait)),
         ]
         watching = asyncio.create_task(self._watch())
         self._thread.start()
@@ -79,14 +78,6 @@ class Daemon:
         if isinstance(self._failure, UserError) and not self.service:
             raise self._failure
         return 1 if self._failure else 0
-
-    async def _serve(self, app: Any, listener: socket.socket) -> None:
-        config = Config()
-        config.bind, config.backlog = [f"fd://{listener.detach()}"], sockets.BACKLOG
-        config.errorlog = logging.getLogger("hypercorn")
-        config.keep_alive_timeout = 3600  # an agent reuses its connection after a tool that ran for minutes
-        config.keep_alive_max_requests, config.graceful_timeout = 2**62, 1
-        await serve(app, config, shutdown_trigger=self._closing.wait)
 
     def _own_the_model(self) -> None:
         try:

@@ -7,6 +7,7 @@ import time
 import anthropic
 import httpx
 import openai
+import psutil
 import pytest
 
 from tests.support import TAIL, TOOLS, ask, distance, prose, system, user, wait_until
@@ -361,3 +362,13 @@ def test_a_connection_outlives_a_tool_that_takes_a_while(daemon):
         first = client.get("/health").extensions["network_stream"]
         time.sleep(5.5)
         assert client.get("/health").extensions["network_stream"] is first
+
+
+def test_a_connection_that_its_client_closed_is_let_go(daemon):
+    process = psutil.Process(daemon.process.pid)
+    before = process.num_fds()
+    for _ in range(40):
+        with httpx.Client(trust_env=False, verify=False) as client:
+            client.get(f"{daemon.url}/health")
+        daemon.admin("status")
+    assert wait_until(lambda: process.num_fds() < before + 10, 30)

@@ -1,0 +1,30 @@
+"""Run an ASGI app on a listening socket with hypercorn."""
+
+import logging
+import socket
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import hypercorn.asyncio.run
+from hypercorn.asyncio.tcp_server import TCPServer
+from hypercorn.config import Config
+
+from qmlxd.sockets import BACKLOG
+
+
+class _Connection(TCPServer):
+    """Hypercorn 0.18 holds a connection that its client has closed until the keep-alive time is over."""
+
+    async def _read_data(self) -> None:
+        await super()._read_data()
+        await self._close()
+
+
+async def serve(app: Any, listener: socket.socket, until: Callable[[], Awaitable[object]]) -> None:
+    hypercorn.asyncio.run.TCPServer = _Connection  # type: ignore[attr-defined]
+    config = Config()
+    config.bind, config.backlog = [f"fd://{listener.detach()}"], BACKLOG
+    config.errorlog = logging.getLogger("hypercorn")
+    config.keep_alive_timeout = 3600  # an agent reuses its connection after a tool that ran for minutes
+    config.keep_alive_max_requests, config.graceful_timeout = 2**62, 1
+    await hypercorn.asyncio.serve(app, config, shutdown_trigger=until)
