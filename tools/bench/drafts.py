@@ -11,10 +11,12 @@ from pathlib import Path
 from pydoc_data.topics import topics
 from types import SimpleNamespace
 
+import mlx.core as mx
 import numpy as np
 from tokenizers import Tokenizer
 
 from qmlxd.core.tokens import NO_TOKENS
+from qmlxd.engine import device
 from qmlxd.engine.protocol import Costs, PassCost
 from qmlxd.models.locate import locate
 from qmlxd.scheduler.drafts.drafter import Ahead, Drafter
@@ -82,11 +84,24 @@ def drafts(options):
         yield from against_plain(options, with_head, [("Decode with a head, nothing to look up", COUNTING, 1.5)])
 
 
+def as_we_run_it(options, name):
+    """On a CPU we compute in float32. In bf16 mlx-lm gets no BLAS, and would lose for that reason alone."""
+    if device.on_gpu():
+        return locate(name)
+    folder = shutil.copytree(locate(name), options.scratch / Path(name).name)
+    file = str(folder / "model.safetensors")
+    weights = {key: weight.astype(mx.float32) for key, weight in mx.load(file).items()}
+    mx.eval(weights)
+    mx.save_safetensors(file, weights, {"format": "mlx"})
+    return folder
+
+
 def draft_peers(options):
     """Always on SmolLM2-360M, for which the 135M can draft. mlx-lm cannot speculate on a hybrid model."""
-    model = locate(LARGER)
+    model = as_we_run_it(options, LARGER)
+    small = as_we_run_it(options, SMALL)
     with ExitStack() as stack:
-        peers = {"`mlx_lm.server`": (), "The same, with the 135M drafting": ("--draft-model", locate(SMALL))}
+        peers = {"`mlx_lm.server`": (), "The same, with the 135M drafting": ("--draft-model", small)}
         clients = [stack.enter_context(ours(options, model))]
         clients += [stack.enter_context(mlx_lm_server(model, *flags)) for flags in peers.values()]
         for name, target in {"copy": 1, "rename": 1, "prose": 0.97}.items():
