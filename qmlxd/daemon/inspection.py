@@ -22,7 +22,7 @@ def of_restore(settings: Settings) -> Json:
     engine = _engine(settings)
     engine.load()
     with scratch_store(engine.describe()) as store:
-        return check_restore(engine, store, engine.describe().can_draft)
+        return check_restore(engine, store)
 
 
 def _engine(settings: Settings) -> MlxEngine:

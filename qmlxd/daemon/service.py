@@ -49,7 +49,7 @@ class Service:
 
     def check_restore(self) -> Json:
         with scratch_store(self.model.facts) as store:
-            check = partial(check_restore, self.model.engine, store, drafts=self.costs is not None)
+            check = partial(check_restore, self.model.engine, store)
             return self.worker.call(check).result()
 
     def memory(self) -> MemoryStatus:

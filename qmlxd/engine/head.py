@@ -30,6 +30,10 @@ class UnusableHeadError(Exception):
     """Its message ends a sentence that begins with the head."""
 
 
+class AbsentHeadError(UnusableHeadError):
+    """Most models' folders hold none, so that is worth a word only if the head was named."""
+
+
 class Head(Module):
     def __init__(self, args: Any) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -109,7 +113,7 @@ class HeadSlot:
 
     def _build(self, weights: Weights) -> Head:
         if not weights:
-            raise UnusableHeadError("is not there: no file holds `mtp.*` weights")
+            raise AbsentHeadError("is not there: no file holds `mtp.*` weights")
         self._check_vocabulary()
         weights = as_mlx_lm_has_them(weights)
         head = Head(self._text.args)
@@ -144,10 +148,12 @@ def find_head(folder: Path, settings: Settings, model: Any, dtype: mx.Dtype) -> 
             return HeadSlot(locate_head(settings.mtp_model, download=False), model, dtype)
         except UnusableHeadError as error:
             raise UserError(f"the prediction head {settings.mtp_model} {error}") from error
-    if not isinstance(model, qwen3_5.Model) or not _may_hold_a_head(folder):
+    if not isinstance(model, qwen3_5.Model):
         return None
     try:
         return HeadSlot(folder, model, dtype)
+    except AbsentHeadError:
+        return None
     except UnusableHeadError as error:
         log.warning(f"the prediction head in the model's folder {error}; serving without it")
         return None
@@ -155,13 +161,6 @@ def find_head(folder: Path, settings: Settings, model: Any, dtype: mx.Dtype) -> 
 
 def _parameters(head: Any) -> Weights:
     return dict(tree_flatten(head.parameters()))
-
-
-def _may_hold_a_head(folder: Path) -> bool:
-    try:
-        return bool(read_head(folder))
-    except (ValueError, OSError, RuntimeError):
-        return True  # the next look will say what is wrong
 
 
 def _check_tensor(name: str, given: mx.array | None, wanted: mx.array) -> None:

@@ -4,7 +4,7 @@ import json
 import os
 import re
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from fnmatch import fnmatch
 from pathlib import Path
@@ -56,43 +56,43 @@ def locate(model: str, download: bool = True) -> Path:
     if folder.is_absolute():
         volumes.probe_volume(folder)
     if not os.path.exists(folder):  # noqa: PTH110 - a name that is too long must not raise
-        if model.startswith(("/", ".", "~")) or model.count("/") > 1:
+        if looks_like_a_path(model):
             raise UserError(f"the model folder {model} does not exist")
-        folder = _from_hub(model, download)
+        folder = _from_hub(model, model, _PATTERNS, lambda found: not _missing(found), download)
     problem = _missing(folder)
     if problem:
         raise UserError(f"{model} is not an MLX model: it has no {problem}")
     return folder
 
 
-def _from_hub(name: str, download: bool) -> Path:
-    failure = f"{name} is not on this disk and cannot be downloaded"
-    with _hub_errors(name, failure), suppress(hub_errors.LocalEntryNotFoundError):
-        folder = Path(snapshot_download(name, allow_patterns=_PATTERNS, local_files_only=True))
-        if not _missing(folder):
-            return folder
-    if not download:
-        raise NotDownloadedError(f"{name} is not downloaded yet")
-    with _hub_errors(name, failure):
-        return Path(snapshot_download(name, allow_patterns=_PATTERNS + _HEAD_PATTERNS))
-
-
 def locate_head(name: str, download: bool = True) -> Path:
     """A prediction head's folder or file. It is found as a model is, but may have no config."""
     if os.path.exists(name):  # noqa: PTH110 - a name that is too long must not raise
         return Path(name)
-    if name.startswith(("/", ".", "~")) or name.count("/") > 1:
-        raise UserError(f"the prediction head {name} does not exist")
-    failure = f"the prediction head {name} is not on this disk and cannot be downloaded"
-    patterns = ["config.json", "model*.safetensors", *_HEAD_PATTERNS]
+    called = f"the prediction head {name}"
+    if looks_like_a_path(name):
+        raise UserError(f"{called} does not exist")
+    return _from_hub(
+        name, called, ["config.json", "model*.safetensors"], lambda found: any(head_files(found)), download
+    )
+
+
+def looks_like_a_path(name: str) -> bool:
+    """No hub model could have this name."""
+    return name.startswith(("/", ".", "~")) or name.count("/") > 1
+
+
+def _from_hub(name: str, called: str, patterns: list[str], is_whole: Callable[[Path], bool], download: bool) -> Path:
+    """A download also brings a head's side file, but a copy on this disk may lack it."""
+    failure = f"{called} is not on this disk and cannot be downloaded"
     with _hub_errors(name, failure), suppress(hub_errors.LocalEntryNotFoundError):
         folder = Path(snapshot_download(name, allow_patterns=patterns, local_files_only=True))
-        if any(head_files(folder)):
+        if is_whole(folder):
             return folder
     if not download:
-        raise NotDownloadedError(f"the prediction head {name} is not downloaded yet")
+        raise NotDownloadedError(f"{called} is not downloaded yet")
     with _hub_errors(name, failure):
-        return Path(snapshot_download(name, allow_patterns=patterns))
+        return Path(snapshot_download(name, allow_patterns=patterns + _HEAD_PATTERNS))
 
 
 def head_files(source: Path) -> list[list[Path]]:

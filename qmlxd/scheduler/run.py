@@ -46,7 +46,8 @@ class Run:
     def advance(self, may_go_on: bool) -> None:
         """One chunk of the prefill, or one pass of the reply. Unless it `may_go_on`, it `can_pause` afterwards."""
         unseen = len(self.job.tokens) - self.position
-        if unseen > min(len(self.job.generated), 1):  # a reply's last token is fed with its draft
+        left_to_the_decoder = 1 if len(self.job.generated) else 0  # a reply's last token is fed with its draft
+        if unseen > left_to_the_decoder:
             self._prefill()
         else:
             self._decode(may_go_on)

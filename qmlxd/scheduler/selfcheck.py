@@ -41,7 +41,7 @@ def scratch_store(facts: Facts) -> Iterator[Store]:
             yield store
 
 
-def check_restore(engine: Engine, store: Store, drafts: bool) -> Json:
+def check_restore(engine: Engine, store: Store) -> Json:
     """On the engine's thread. Both runs make the same cuts, so at native precision they should agree exactly."""
     facts = engine.describe()
     random = np.random.default_rng(0)
@@ -62,7 +62,7 @@ def check_restore(engine: Engine, store: Store, drafts: bool) -> Json:
         "equal": straight == restored,
         "largest_difference": max(differences),
         "lossy": facts.lossy,
-        "drafts": asdict(check_drafts(engine)) if drafts else None,
+        "drafts": asdict(check_drafts(engine)) if facts.can_draft else None,
     }
 
 

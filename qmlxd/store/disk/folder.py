@@ -28,7 +28,7 @@ COSTS_FILE = "costs.json"
 TEMPORARY = ".tmp"
 SET_ASIDE = ".bad"
 PAUSES = (0.05, 0.25)  # seconds before the second and the third try of a read
-_INFO_SECONDS = 10
+_WAKING_ROUNDS = 33  # of those pauses: ten seconds
 _LOCK_FILE = "qmlxd.lock"
 _TREE = re.compile(r"tree-[0-9a-f]{16}-[0-9a-f]{8}")
 _OURS = re.compile(r"(?:kv|state)-[0-9a-f]{16}-[0-9a-f]{16}\.safetensors(\.tmp|\.bad)?")
@@ -41,12 +41,12 @@ class TreeInfo(Struct):
     probe: list[list[float]]
 
 
-def patiently(read: Callable[[], T]) -> T:
+def patiently(read: Callable[[], T], rounds: int = 1) -> T:
     """Try a read again, in case its error is one that passes."""
-    for pause in PAUSES:
+    for pause in PAUSES * rounds:
         try:
             return read()
-        except FileNotFoundError:
+        except (FileNotFoundError, NotADirectoryError):
             raise
         except OSError:
             time.sleep(pause)
@@ -115,17 +115,13 @@ def read_info(tree: Path) -> TreeInfo | None:
 
 def _wait_for_info(tree: Path) -> TreeInfo | None:
     """A whole tree hangs on this file, so a disk that is waking up gets longer than for a record."""
-    deadline = time.monotonic() + _INFO_SECONDS
-    while True:
-        try:
-            return msgspec.json.decode((tree / TREE_FILE).read_bytes(), type=TreeInfo)
-        except (FileNotFoundError, NotADirectoryError, ValueError):
-            return None
-        except OSError as error:
-            if time.monotonic() > deadline:
-                log.warning("cannot read this model's checkpoints; starting anew", tree=tree.name, error=error.strerror)
-                return None
-        time.sleep(PAUSES[-1])
+    try:
+        return msgspec.json.decode(patiently((tree / TREE_FILE).read_bytes, _WAKING_ROUNDS), type=TreeInfo)
+    except (FileNotFoundError, NotADirectoryError, ValueError):
+        return None
+    except OSError as error:
+        log.warning("cannot read this model's checkpoints; starting anew", tree=tree.name, error=error.strerror)
+        return None
 
 
 def is_there(tree: Path) -> bool:
