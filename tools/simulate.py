@@ -47,6 +47,9 @@ class Ghost:
     def copy_state(self):
         return self._copy(self._sizes.state)
 
+    def note_saved(self, extent):
+        pass
+
 
 class NoDisk:
     """A backlog that the disk has always caught up with."""

@@ -81,7 +81,10 @@ class Admin:
         # First, because the store may fail, or hold nothing of this session.
         self._responses.forget(session)
         self._ledger.forget(session)
-        return self._maintain(action, arguments)
+        try:
+            return self._maintain(action, arguments)
+        finally:  # last, or a request in between could bring it back from the store
+            self._loaded().worker.drop_live_cache()
 
     def _maintain(self, action: str, arguments: list[Any]) -> Json:
         with self._maintaining:

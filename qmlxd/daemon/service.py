@@ -16,7 +16,7 @@ from qmlxd.engine import probe
 from qmlxd.engine.protocol import Costs
 from qmlxd.scheduler.intake import Intake
 from qmlxd.scheduler.job import Emit, Job
-from qmlxd.scheduler.parts import Parts, Pulse
+from qmlxd.scheduler.parts import Parts
 from qmlxd.scheduler.selfcheck import check_restore, scratch_store
 from qmlxd.scheduler.worker import Worker
 from qmlxd.settings.settings import Settings
@@ -35,7 +35,7 @@ class Service:
         self.store = store
         self.context = model.facts.plan.context
         self.intake = Intake(model.facts, model.builder, model.dialect, model.grammars, model.defaults, store, costs)
-        self.worker = Worker(Parts(model.engine, model.facts, model.builder.vocabulary, store, ledger, Pulse()))
+        self.worker = Worker(Parts(model.engine, model.facts, model.builder.vocabulary, store, ledger))
 
     def submit(self, request: Request, request_id: str, arrived: float, emit: Emit) -> Job:
         """Check a request and queue it."""

@@ -35,21 +35,42 @@ class Cache:
         """[1, heads, capacity, width], or None before the first token."""
         return getattr(self.leaves[slot.leaf], slot.attribute)
 
-    def set_kv(self, slot: Slot, array: mx.array) -> None:
+    def set_kv(self, slot: Slot, array: mx.array | None) -> None:
         setattr(self.leaves[slot.leaf], slot.attribute, array)
 
-    def reserve(self, tokens: int, capacity: int) -> None:
-        """If the KV buffers cannot hold `tokens`, grow them to `capacity`, one at a time.
+    @property
+    def capacity(self) -> int:
+        """How many tokens the KV buffers have room for."""
+        first = self.kv(self.layout.slots[0]) if self.layout.slots else None
+        return 0 if first is None else int(first.shape[2])
 
-        Left to itself, KVCache copies them all every 256 tokens.
-        """
+    def take_buffers(self, other: "Cache") -> None:
+        """Take over another cache's KV buffers, with whatever they hold. No pass reads beyond its position."""
         for slot in self.layout.slots:
-            old = self.kv(slot)
-            if old is None or old.shape[2] >= tokens:
-                return
-            more = mx.zeros((1, slot.heads, capacity - self.position, slot.width), slot.dtype)
-            self.set_kv(slot, mx.concatenate([old[:, :, : self.position], more], axis=2))
-            mx.eval(self.kv(slot))
+            self.set_kv(slot, other.kv(slot))
+
+    def reserve(self, tokens: int, capacity: int) -> None:
+        """Unless the KV buffers have room beyond `tokens`, grow them to `capacity`.
+
+        Left to itself, KVCache copies them all every 256 tokens. And an update that fills a whole buffer
+        would replace it by an array that others may share.
+        """
+        if self.capacity <= tokens:
+            self.resize(capacity, kept=self.position)
+
+    def resize(self, capacity: int, kept: int) -> None:
+        """New KV buffers, with the first `kept` tokens of the old. At most one exists twice."""
+        for slot in self.layout.slots:
+            shape = (1, slot.heads, capacity, slot.width)
+            if kept:
+                resized = mx.zeros(shape, slot.dtype)
+                resized[:, :, :kept] = self.kv(slot)[:, :, :kept]
+                self.set_kv(slot, resized)
+                mx.eval(resized)
+            else:
+                self.set_kv(slot, None)
+                self.set_kv(slot, device.zeros(shape, slot.dtype))
+        mx.eval([self.kv(slot) for slot in self.layout.slots])
 
     def copy_kv(self, start: int, end: int) -> Copy | None:
         """None if a value is not finite."""

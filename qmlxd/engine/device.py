@@ -106,7 +106,7 @@ def all_finite(arrays: list[mx.array]) -> mx.array:
 
 
 class _Fillers(threading.local):
-    """On a CPU, most of a restore is the page faults of zeroing its memory, so every core takes a share."""
+    """On a CPU, most of a restore into new memory is the page faults of zeroing it, so every core takes a share."""
 
     @cached_property
     def streams(self) -> Iterator[mx.Stream]:
@@ -116,41 +116,40 @@ class _Fillers(threading.local):
 _FILLERS = _Fillers()
 
 
+def zeros(shape: tuple[int, ...], dtype: mx.Dtype) -> mx.array:
+    """Started, and not waited for."""
+    is_large = math.prod(shape) * dtype.size >= MiB
+    array = mx.zeros(shape, dtype, stream=next(_FILLERS.streams) if is_large and not on_gpu() else None)
+    mx.async_eval(array)
+    return array
+
+
+def dequantise(packed: mx.array, scales: mx.array, biases: mx.array, *, group: int, bits: int) -> mx.array:
+    return mx.dequantize(packed, scales, biases, group, bits)
+
+
 class Buffer:
-    """Zeroed memory that other threads fill through `data`, and that then becomes an array."""
+    """An array's memory, for other threads to write through `data`. Nothing else may be using the array."""
 
     in_place = True  # whether writes through a view reach the device; see `check_in_place`
 
-    def __init__(self, shape: tuple[int, ...], dtype: mx.Dtype, rows: tuple[int, ...] = ()) -> None:
-        """`data` is flat, or with `rows` has that shape and then the bytes of one row."""
-        *leading, width = shape or (1,)
-        self._shape = shape
-        self._dtype = dtype
-        self._byte_shape = (*leading, width * dtype.size)
-        size = math.prod(self._byte_shape)
-        self._data_shape = (*rows, size // math.prod(rows))
-        self._array: mx.array | None = None
-        if self.in_place and size:
-            stream = None if on_gpu() or size < MiB else next(_FILLERS.streams)
-            self._array = mx.zeros(self._byte_shape, mx.uint8, stream=stream)
-            mx.async_eval(self._array)
+    def __init__(self, array: mx.array) -> None:
+        self._shape = array.shape
+        self._dtype = array.dtype
+        rows = mx.contiguous(array.reshape(array.shape or (1,)))
+        self._bytes = rows.view(mx.uint8) if rows.size else mx.zeros(rows.shape, mx.uint8)
 
     @cached_property
     def data(self) -> Bytes:
-        if self._array is None:
-            return np.zeros(self._data_shape, np.uint8)
-        return np.asarray(self._array).reshape(self._data_shape)
+        """In the array's shape, with the last axis counted in bytes."""
+        return np.asarray(self._bytes) if self.in_place else np.array(self._bytes)
 
     def take(self) -> mx.array:
-        """Lets go of the view, so that MLX may update the array in place."""
-        raw = mx.array(self.data.reshape(self._byte_shape)) if self._array is None else self._array
-        self._array = None
-        self.data = np.empty(0, np.uint8)
-        if not raw.size:
+        """What has been written, as an array. MLX can update it in place once the buffer and its views have gone."""
+        if not self._bytes.size:
             return mx.zeros(self._shape, self._dtype)
-        array = raw.view(self._dtype).reshape(self._shape)
-        mx.eval(array)
-        return array
+        written = self._bytes if self.in_place else mx.array(self.data)
+        return written.view(self._dtype).reshape(self._shape)
 
 
 def check_in_place() -> bool:
@@ -158,7 +157,7 @@ def check_in_place() -> bool:
     Buffer.in_place = True
     pattern = np.arange(1 << 16, dtype=np.float32)
     try:
-        buffer = Buffer(pattern.shape, mx.float32)
+        buffer = Buffer(zeros(pattern.shape, mx.float32))
         buffer.data[:] = pattern.view(np.uint8)
         Buffer.in_place = np.array_equal(np.array(buffer.take() * 2), pattern * 2)
     except ValueError:  # a read-only view

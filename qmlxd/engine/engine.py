@@ -18,7 +18,7 @@ from qmlxd.engine.decoding import Decoding, Pass
 from qmlxd.engine.device import on_device
 from qmlxd.engine.foresight import Foresight
 from qmlxd.engine.model import open_model
-from qmlxd.engine.plan import kv_capacity
+from qmlxd.engine.plan import GROWTH_TOKENS
 from qmlxd.engine.protocol import BufferId, CacheId, Costs, Exported, Facts, MemoryUse, Probe, Sample
 from qmlxd.engine.restoring import Restoring
 from qmlxd.engine.sampler import Sampler
@@ -42,8 +42,7 @@ class MlxEngine:
         self._prefilled: dict[CacheId, Pass] = {}
         self._decodings: dict[CacheId, Decoding] = {}
         self._restoring: dict[CacheId, Restoring] = {}
-        self._to_read: dict[BufferId, Bytes] = {}
-        self._to_fill: dict[BufferId, tuple[CacheId, device.Buffer]] = {}
+        self._buffers: dict[BufferId, Bytes] = {}  # that have been named, and not yet handed over
 
     def describe(self) -> Facts:
         return self._facts
@@ -90,15 +89,25 @@ class MlxEngine:
         del self._caches[cache]
         self._prefilled.pop(cache, None)
         self._decodings.pop(cache, None)
-        self._end_restore(cache)
+        self._restoring.pop(cache, None)
+
+    @on_device
+    def empty(self, cache: CacheId) -> None:
+        mx.synchronize()  # its last pass may still be running
+        emptied = Cache(make_prompt_cache(self.model), self._layout)
+        emptied.take_buffers(self._caches[cache])
+        self.free(cache)  # the state's memory goes to the pool, where the next state finds it
+        self._caches[cache] = emptied
 
     @on_device
     def prefill(self, cache: CacheId, tokens: list[int], prompt_length: int, logits: bool) -> None:
         held = self._caches[cache]
         end = held.position + len(tokens)
         self._decodings.pop(cache, None)
-        self._share_memory(held.position)
-        held.reserve(end, kv_capacity(end, max(end, prompt_length)))
+        capacity = self._facts.plan.kv_capacity(end, max(end, prompt_length))
+        if not self._share_memory(held.capacity, held.position, len(tokens)):
+            held.resize(capacity, kept=held.position)
+        held.reserve(end, capacity)
         chunk = mx.array(tokens, mx.uint32)
         output = self._network.prefill(held, chunk)
         if logits:
@@ -115,9 +124,11 @@ class MlxEngine:
 
     @on_device
     def step(self, cache: CacheId, steer: Steer, feed: bool) -> Sample | None:
-        position = self._caches[cache].position
-        if abs(position - self._shared_at) >= _SHARE_EVERY:
-            self._share_memory(position)
+        held = self._caches[cache]
+        position = held.position
+        is_due = abs(position - self._shared_at) >= _SHARE_EVERY
+        if is_due and not self._share_memory(held.capacity, position, chunk=1):
+            held.resize(self._facts.plan.kv_capacity(position, position), kept=position)
         return self._decodings[cache].step(steer, feed)
 
     @on_device
@@ -143,43 +154,53 @@ class MlxEngine:
         return self._export(self._caches[cache].copy_state())
 
     def read(self, buffer: BufferId) -> Bytes:
-        return self._to_read.pop(buffer)
+        return self._buffers.pop(buffer)
 
     @on_device
     def first_bad_kv(self, cache: CacheId) -> int | None:
         return self._caches[cache].first_bad_kv()
 
     @on_device
-    def begin_restore(self, cache: CacheId, position: int, prompt_length: int) -> None:
-        self._share_memory(position)
-        self._restoring[cache] = Restoring(self._caches[cache], position, kv_capacity(position, prompt_length))
+    def begin_restore(self, cache: CacheId, position: int, prompt_length: int, kept: int) -> None:
+        self.empty(cache)
+        held = self._caches[cache]
+        plan = self._facts.plan
+        first_chunk = plan.chunk_end(position, prompt_length) - position
+        fit = self._share_memory(held.capacity, position, first_chunk)
+        # Buffers that would soon have to change do so now, while there is least to copy.
+        if not fit or held.capacity <= min(position + GROWTH_TOKENS, prompt_length):
+            held.resize(plan.kv_capacity(position, prompt_length), kept)
+        self._restoring[cache] = Restoring(held, position)
 
     @on_device
-    def allocate_kv(self, cache: CacheId) -> list[BufferId]:
-        return self._name(cache, self._restoring[cache].allocate_kv())
+    def open_kv(self, cache: CacheId, start: int, end: int) -> list[BufferId]:
+        return [self._name(view) for view in self._restoring[cache].open_kv(start, end)]
+
+    @on_device
+    def close_kv(self, cache: CacheId, start: int) -> None:
+        self._restoring[cache].close_kv(start)
 
     @on_device
     def allocate_state(self, cache: CacheId, tensors: list[TensorSpec], scalars: str) -> list[BufferId] | None:
-        buffers = self._restoring[cache].allocate_state(tensors, scalars)
-        return None if buffers is None else self._name(cache, buffers)
+        views = self._restoring[cache].allocate_state(tensors, scalars)
+        return None if views is None else [self._name(view) for view in views]
 
-    @on_device
     def view(self, buffer: BufferId) -> Bytes:
-        _, memory = self._to_fill[buffer]
-        return memory.data
+        return self._buffers.pop(buffer)
 
     @on_device
     def finish_restore(self, cache: CacheId) -> None:
-        self._restoring[cache].finish()
-        self._end_restore(cache)
+        self._restoring.pop(cache).finish()
 
-    def _share_memory(self, position: int) -> None:
-        """The head and the buffer pool get what a conversation of this length leaves."""
+    def _share_memory(self, capacity: int, position: int, chunk: int) -> bool:
+        """The head and the pool get what a conversation of this length leaves. Returns whether its KV buffers fit."""
+        plan = self._facts.plan
         self._shared_at = position
-        if self._head and not self._facts.plan.holds_head(position):
+        if self._head and not plan.holds_head(position):
             self._head.give_way(position)
-        budget = self._facts.plan.budget(position)
-        device.limit_pool(budget.pool_bytes)
+        budget = plan.budget(position)
+        pool_bytes = plan.pool_beside(capacity, position, chunk)
+        device.limit_pool(budget.pool_bytes if pool_bytes is None else pool_bytes)
         if budget.pool_bytes < budget.score_bytes and not self._pool_gave_way:
             self._pool_gave_way = True
             log.info(
@@ -187,25 +208,17 @@ class MlxEngine:
                 tokens=position,
                 pool=format_bytes(budget.pool_bytes),
             )
+        return pool_bytes is not None
 
     def _export(self, copy: Copy | None) -> Exported | None:
         if copy is None:
             return None
-        exported = Exported([], copy.scalars)
-        for tensor in copy.tensors:
-            buffer = BufferId(next(self._ids))
-            self._to_read[buffer] = tensor.data
-            exported.tensors.append((tensor.spec, buffer))
-        return exported
+        return Exported([(tensor.spec, self._name(tensor.data)) for tensor in copy.tensors], copy.scalars)
 
-    def _name(self, cache: CacheId, buffers: list[device.Buffer]) -> list[BufferId]:
-        named = {BufferId(next(self._ids)): (cache, buffer) for buffer in buffers}
-        self._to_fill |= named
-        return list(named)
-
-    def _end_restore(self, cache: CacheId) -> None:
-        if self._restoring.pop(cache, None):
-            self._to_fill = {name: (owner, buffer) for name, (owner, buffer) in self._to_fill.items() if owner != cache}
+    def _name(self, memory: Bytes) -> BufferId:
+        buffer = BufferId(next(self._ids))
+        self._buffers[buffer] = memory
+        return buffer
 
 
 def _sample(array: mx.array) -> list[float]:

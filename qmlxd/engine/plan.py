@@ -2,7 +2,8 @@
 
 The context is sized with the least that a prefill needs. Memory that the conversation has not
 reached yet goes to longer chunks, and to a pool that holds their attention scores between layers.
-A prediction head lives in that memory too, and leaves when the conversation needs it.
+A prediction head lives in that memory too, and so do KV buffers that a longer conversation has left.
+Both give way when the conversation needs it.
 """
 
 from dataclasses import dataclass
@@ -19,6 +20,7 @@ _SMALLEST_CHUNK = 64
 _EFFICIENT_CHUNK = 256  # a chunk reads all of the weights, so below this the pool gives way first
 _SMALLEST_ACTIVATIONS = 128 * MiB
 _SMALLEST_CONTEXT = 4096
+_HEADROOM = 1 / 32  # of a prompt, so that its next few turns fit the same buffers
 
 
 @dataclass(frozen=True)
@@ -82,7 +84,7 @@ class Plan:
         return min(weights + weights // 1024, self.working_set)
 
     def holds_head(self, position: int) -> bool:
-        tokens = min(position + self.largest_chunk + GROWTH_TOKENS, self.context)
+        tokens = self._reached(position, self.largest_chunk)
         return 0 < self.head_bytes <= self.working_set - self._needed_bytes(tokens)
 
     def chunk_end(self, position: int, goal: int) -> int:
@@ -102,6 +104,29 @@ class Plan:
         pool = max(min(wanted_pool, room - scores), self.pool_bytes)
         return Budget(chunk, scores, pool, self.working_set - room + scores + pool)
 
+    def kv_capacity(self, position: int, prompt_length: int) -> int:
+        """Tokens to make room for. Room for all of a long prompt would take the memory that its early chunks use."""
+        next_turns = min(int(prompt_length * (1 + _HEADROOM)), self.context)
+        return min(position + GROWTH_TOKENS, max(prompt_length, next_turns)) + RESERVE_TOKENS
+
+    def pool_beside(self, capacity: int, position: int, chunk: int) -> int | None:
+        """The pool's bytes while `chunk` tokens are computed in KV buffers of this capacity. None if they must shrink.
+
+        A warm turn computes few tokens, so it leaves room for buffers that a full chunk would not.
+        """
+        budget = self.budget(position)
+        surplus = capacity - self._reached(position, budget.chunk) - RESERVE_TOKENS
+        if surplus <= 0:
+            return budget.pool_bytes
+        scores = self._scores(position, max(chunk, _SMALLEST_CHUNK))
+        left = self._room(position, budget.chunk) - scores - int(surplus * self.geometry.growing_token_bytes)
+        needed = min(self.pool_bytes + scores, budget.pool_bytes)
+        return min(left, budget.pool_bytes) if left >= needed else None
+
+    def _reached(self, position: int, chunk: int) -> int:
+        """How far the KV buffers may have grown by the end of a chunk."""
+        return min(position + chunk + GROWTH_TOKENS, self.context)
+
     def _allows(self, position: int, chunk: int) -> bool:
         scores = self._scores(position, chunk)
         if scores > _LARGEST_SCORES:
@@ -117,7 +142,7 @@ class Plan:
 
     def _room(self, position: int, chunk: int) -> int:
         """What is left for the scores and the pool."""
-        tokens = min(position + chunk + GROWTH_TOKENS, self.context)
+        tokens = self._reached(position, chunk)
         share = max(chunk / self.largest_chunk, 1 / 4)  # some activations do not shrink with the chunk
         activations = max(int(share * self.activation_bytes), _SMALLEST_ACTIVATIONS)
         head = self.head_bytes if self.holds_head(position) else 0
@@ -149,11 +174,6 @@ def make_plan(geometry: Geometry, working_set: int, largest_chunk: int, max_cont
         safe = min(safe, min(by_kv, by_scores) // 1024 * 1024)
     context = max_context or max(safe, min(_SMALLEST_CONTEXT, geometry.trained_context))
     return Plan(geometry, working_set, context, largest_chunk, queue, activations, scores, pool)
-
-
-def kv_capacity(position: int, prompt_length: int) -> int:
-    """Tokens to make room for. Room for all of a long prompt would take the memory that its early chunks use."""
-    return min(position + GROWTH_TOKENS, prompt_length) + RESERVE_TOKENS
 
 
 def state_spacing(geometry: Geometry) -> int:

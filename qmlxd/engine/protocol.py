@@ -120,6 +120,9 @@ class Engine(Protocol):
 
     def free(self, cache: CacheId) -> None: ...
 
+    def empty(self, cache: CacheId) -> None:
+        """Make it a cache that has seen nothing, but keep its memory."""
+
     def prefill(self, cache: CacheId, tokens: list[int], prompt_length: int, logits: bool) -> None:
         """Run one chunk. With `logits` it is only started: `step` waits for it."""
 
@@ -160,17 +163,22 @@ class Engine(Protocol):
     def first_bad_kv(self, cache: CacheId) -> int | None:
         """The first position whose KV is not finite."""
 
-    # Restoring into a new cache: begin, allocate, fill each buffer through its view, and finish.
+    # Restoring: begin; open, fill and close each stretch of KV; allocate and fill the state; and finish.
+    # A cache whose restore is not finished can only be freed, because a thread may still be writing to it.
 
-    def begin_restore(self, cache: CacheId, position: int, prompt_length: int) -> None: ...
+    def begin_restore(self, cache: CacheId, position: int, prompt_length: int, kept: int) -> None:
+        """Empty the cache, but for the KV of its first `kept` tokens, which the checkpoint shares."""
 
-    def allocate_kv(self, cache: CacheId) -> list[BufferId]:
-        """One buffer a tensor, as [heads, capacity, bytes of a row]."""
+    def open_kv(self, cache: CacheId, start: int, end: int) -> list[BufferId]:
+        """One buffer a tensor, as [heads, tokens, bytes of a row]. Quantised KV takes memory until it is closed."""
+
+    def close_kv(self, cache: CacheId, start: int) -> None:
+        """What the stretch's buffers hold becomes the cache's KV."""
 
     def allocate_state(self, cache: CacheId, tensors: list[TensorSpec], scalars: str) -> list[BufferId] | None:
         """One flat buffer a tensor. None if they do not fit the model."""
 
     def view(self, buffer: BufferId) -> Bytes:
-        """Memory that any thread may write. What it holds at `finish_restore` becomes the cache."""
+        """Hand over memory that any thread may write, until its stretch is closed or the restore is finished."""
 
     def finish_restore(self, cache: CacheId) -> None: ...

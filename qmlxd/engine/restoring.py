@@ -1,65 +1,68 @@
-"""Memory that the store fills, and that then becomes a cache without being copied."""
+"""Memory that the store fills, and that then becomes a cache.
+
+KV that is stored as it is goes straight into the cache's own buffers. Quantised KV goes into small ones,
+a stretch of positions at a time, and is unpacked from there while the next stretch is read.
+"""
 
 import mlx.core as mx
 import msgspec
 
-from qmlxd.core.tensors import TensorSpec
+from qmlxd.core.tensors import Bytes, TensorSpec
+from qmlxd.engine import device
 from qmlxd.engine.cache import Cache, Scalars
 from qmlxd.engine.device import Buffer
 from qmlxd.engine.layout import DTYPES, Slot
 
 
 class Restoring:
-    def __init__(self, cache: Cache, position: int, capacity: int) -> None:
-        """`cache` is new. It will hold `position` tokens, with room for `capacity`."""
+    def __init__(self, cache: Cache, position: int) -> None:
+        """`cache` is empty, and its KV buffers have room for the `position` tokens that it will hold."""
         self._cache = cache
         self._position = position
-        self._capacity = capacity
-        self._kv: list[list[Buffer]] = []  # by slot
+        self._kv = {slot: Buffer(cache.kv(slot)) for slot in cache.layout.slots if not slot.bits}
+        self._packed: dict[int, dict[Slot, list[Buffer]]] = {}  # by the start of each open stretch
         self._state: dict[str, Buffer] = {}
         self._scalars = Scalars(position, cursors={})
 
-    def allocate_kv(self) -> list[Buffer]:
-        self._kv = [self._buffers_for(slot) for slot in self._cache.layout.slots]
-        return [buffer for buffers in self._kv for buffer in buffers]
+    def open_kv(self, start: int, end: int) -> list[Bytes]:
+        packed = {slot: _room_for(slot, end - start) for slot in self._cache.layout.slots if slot.bits}
+        self._packed[start] = packed
+        views = []
+        for slot in self._cache.layout.slots:
+            if slot.bits:
+                views += [buffer.data[0] for buffer in packed[slot]]
+            else:
+                views.append(self._kv[slot].data[0, :, start:end])
+        return views
 
-    def allocate_state(self, tensors: list[TensorSpec], scalars: str) -> list[Buffer] | None:
+    def close_kv(self, start: int) -> None:
+        packed = self._packed.pop(start)
+        for slot, buffers in packed.items():
+            values = device.dequantise(*(buffer.take() for buffer in buffers), group=slot.group, bits=slot.bits)
+            self._cache.kv(slot)[:, :, start : start + values.shape[2]] = values
+        mx.eval([self._cache.kv(slot) for slot in packed])
+
+    def allocate_state(self, tensors: list[TensorSpec], scalars: str) -> list[Bytes] | None:
         """None if this is no state of this model at this position."""
         try:
             self._scalars = msgspec.json.decode(scalars, type=Scalars)
             leaves = {int(tensor.name.partition(".")[0]) for tensor in tensors}
-            self._state = {tensor.name: Buffer(tensor.shape, DTYPES[tensor.dtype]) for tensor in tensors}
+            self._state = {tensor.name: Buffer(device.zeros(tensor.shape, DTYPES[tensor.dtype])) for tensor in tensors}
         except (ValueError, KeyError):
             return None
         if not leaves.issubset(self._cache.layout.states) or self._scalars.position != self._position:
             return None
-        return list(self._state.values())
+        return [buffer.data.reshape(-1) for buffer in self._state.values()]
 
     def finish(self) -> None:
-        for slot, buffers in zip(self._cache.layout.slots, self._kv, strict=True):
-            self._finish_kv(slot, buffers)
+        for slot, buffer in self._kv.items():
+            self._cache.set_kv(slot, buffer.take())
+        for slot in self._cache.layout.slots:
+            self._cache.leaves[slot.leaf].offset = self._position
         for name, buffer in self._state.items():
             self._finish_state(name, buffer)
         self._cache.position = self._position
-
-    def _buffers_for(self, slot: Slot) -> list[Buffer]:
-        tokens = self._position if slot.bits else self._capacity  # quantised KV gets its room as it is unpacked
-        return [
-            Buffer((1, slot.heads, tokens, stored.width), stored.dtype, rows=(slot.heads, tokens))
-            for stored in slot.stored()
-        ]
-
-    def _finish_kv(self, slot: Slot, buffers: list[Buffer]) -> None:
-        arrays = [buffer.take() for buffer in buffers]
-        self._cache.set_kv(slot, self._unpack(slot, *arrays) if slot.bits else arrays[0])
-        self._cache.leaves[slot.leaf].offset = self._position
-
-    def _unpack(self, slot: Slot, packed: mx.array, scales: mx.array, biases: mx.array) -> mx.array:
-        values = mx.dequantize(packed, scales, biases, slot.group, slot.bits)
-        room = self._capacity - self._position
-        padded = mx.pad(values, [(0, 0), (0, 0), (0, room), (0, 0)])
-        mx.eval(padded)
-        return padded
+        mx.eval(self._cache.arrays())
 
     def _finish_state(self, name: str, buffer: Buffer) -> None:
         index, _, part = name.partition(".")
@@ -70,3 +73,7 @@ class Restoring:
             setattr(leaf, part, buffer.take())
             leaf.offset = self._position
             leaf._idx = self._scalars.cursors[int(index)]
+
+
+def _room_for(slot: Slot, tokens: int) -> list[Buffer]:
+    return [Buffer(device.zeros((1, slot.heads, tokens, stored.width), stored.dtype)) for stored in slot.stored()]

@@ -4,31 +4,46 @@ Only the worker's thread may use one. Whoever holds it last must call `free`.
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass, field
+from itertools import takewhile
 
 from qmlxd.core.request import Sampling
 from qmlxd.core.steer import Steer
-from qmlxd.core.tensors import Bytes, Copy, Tensor, TensorSpec
+from qmlxd.core.tensors import SEGMENT_TOKENS, Bytes, Copy, Tensor, TensorSpec
 from qmlxd.core.tokens import Tokens
 from qmlxd.engine.protocol import CacheId, Engine, Exported, Sample
-from qmlxd.store.terms import Restored, Sink
+from qmlxd.store.terms import Extent, Restored, Sink
+
+_PACKED_STRETCH_TOKENS = 2 * SEGMENT_TOKENS  # quantised KV needs memory of its own until it is unpacked
 
 
 class Cache:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._id = engine.new_cache()
+        self._is_lossy = engine.describe().lossy
+        self._forget()
+
+    def _forget(self) -> None:
         self.position = 0  # how many tokens it has seen
         self.lossy = 0  # KV up to here was dequantised
+        # The segments whose very bytes it holds, and up to where. Equal tokens would not do: another job's KV
+        # for them may be rounded otherwise, and a reply would then depend on who ran before it.
+        self._holds: dict[str, int] = {}
 
     def free(self) -> None:
         self._engine.free(self._id)
 
+    def empty(self) -> None:
+        """Start again, in the same memory."""
+        self._engine.empty(self._id)
+        self._forget()
+
     def clear(self) -> None:
-        """Free what it holds, and start empty."""
+        """Start again, in new memory."""
         self.free()
         self._id = self._engine.new_cache()
-        self.position = 0
-        self.lossy = 0
+        self._forget()
 
     def prefill(self, tokens: Tokens, prompt_length: int, logits: bool) -> None:
         self._engine.prefill(self._id, tokens.tolist(), prompt_length, logits)
@@ -59,6 +74,10 @@ class Cache:
     def copy_state(self) -> Copy | None:
         return self._collect(self._engine.export_state(self._id))
 
+    def note_saved(self, extent: Extent) -> None:
+        if not self._is_lossy:
+            self._holds[extent.segment] = extent.end
+
     def first_bad_kv(self) -> int | None:
         return self._engine.first_bad_kv(self._id)
 
@@ -69,18 +88,20 @@ class Cache:
         fill: Callable[[Sink], Restored],
         still_waiting: Callable[[], None] = lambda: None,
     ) -> Restored:
-        """Have an empty cache filled to `position`. Unless that is done whole, it is left empty."""
+        """Have it filled to `position`, over what it holds. Unless that is done whole, it is left empty."""
+        sink = _Buffers(self._engine, self._id, self._holds, position, prompt_length, still_waiting)
+        self._forget()
         try:
-            self._engine.begin_restore(self._id, position, prompt_length)
-            restored = fill(_Buffers(self._engine, self._id, still_waiting))
+            restored = fill(sink)
             if restored is Restored.WHOLE:
                 self._engine.finish_restore(self._id)
                 self.position = position
-                self.lossy = position if self._engine.describe().lossy else 0
+                self.lossy = position if self._is_lossy else 0
+                self._holds = dict(sink.extents)
             return restored
         finally:
             if not self.position:
-                self.clear()
+                self.clear()  # a read that has stalled may yet write to the old memory
 
     def _collect(self, exported: Exported | None) -> Copy | None:
         if exported is None:
@@ -90,22 +111,40 @@ class Cache:
         return Copy(tensors, exported.scalars)
 
 
+@dataclass
 class _Buffers:
     """The engine's memory for a cache, as a `Sink`."""
 
-    def __init__(self, engine: Engine, cache: CacheId, still_waiting: Callable[[], None]) -> None:
-        self._engine = engine
-        self._cache = cache
-        self._still_waiting = still_waiting
+    engine: Engine
+    cache: CacheId
+    held: dict[str, int]
+    position: int
+    prompt_length: int
+    on_waiting: Callable[[], None]
+    extents: list[Extent] = field(default_factory=list)
 
-    def kv(self) -> list[Bytes]:
-        return [self._engine.view(buffer) for buffer in self._engine.allocate_kv(self._cache)]
+    @property
+    def stretch_tokens(self) -> int:
+        return _PACKED_STRETCH_TOKENS if self.engine.describe().lossy else self.position
+
+    def begin(self, extents: list[Extent]) -> int:
+        self.extents = extents
+        shared = list(takewhile(lambda extent: self.held.get(extent.segment, 0) >= extent.end, extents))
+        kept = shared[-1].end if shared else 0
+        self.engine.begin_restore(self.cache, self.position, self.prompt_length, kept)
+        return len(shared)
+
+    def open_kv(self, start: int, end: int) -> list[Bytes]:
+        return [self.engine.view(buffer) for buffer in self.engine.open_kv(self.cache, start, end)]
+
+    def close_kv(self, start: int) -> None:
+        self.engine.close_kv(self.cache, start)
 
     def state(self, tensors: list[TensorSpec], scalars: str) -> list[Bytes] | None:
-        buffers = self._engine.allocate_state(self._cache, tensors, scalars)
+        buffers = self.engine.allocate_state(self.cache, tensors, scalars)
         if buffers is None:
             return None
-        return [self._engine.view(buffer) for buffer in buffers]
+        return [self.engine.view(buffer) for buffer in buffers]
 
     def still_waiting(self) -> None:
-        self._still_waiting()
+        self.on_waiting()

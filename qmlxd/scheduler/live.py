@@ -1,46 +1,44 @@
-"""The live cache: the one that the last job left on the device. Only the worker's thread may touch it."""
+"""The live cache: the one that the last job left on the device. Only the worker's thread may touch it.
+
+The next job takes it over, whoever that is: to go on from it, or else for its memory.
+"""
 
 from typing import NamedTuple
 
 import numpy as np
 
-from qmlxd.core.tokens import Tokens
+from qmlxd.core.tokens import NO_TOKENS, Tokens
+from qmlxd.engine.protocol import Engine
 from qmlxd.scheduler.cache import Cache
 
 
-class _Kept(NamedTuple):
+class Left(NamedTuple):
     cache: Cache
-    tokens: Tokens  # all that it has seen
-    epoch: int  # the store's, when its job began
+    tokens: Tokens  # all that it has seen, or none if it cannot be gone on from
+
+    def leads_to(self, tokens: Tokens) -> bool:
+        """Whether these go on from it."""
+        position = len(self.tokens)
+        return 0 < position < len(tokens) and np.array_equal(tokens[:position], self.tokens)
 
 
 class LiveCache:
-    def __init__(self) -> None:
-        self._kept: _Kept | None = None
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._left: Left | None = None
 
-    def keep(self, cache: Cache, tokens: Tokens, epoch: int) -> None:
-        """Take over a cache that has seen the start of `tokens`."""
+    def keep(self, cache: Cache, tokens: Tokens) -> None:
+        """Take over a cache that has seen the start of `tokens`, or has run past their end."""
         self.drop()
-        if 0 < cache.position <= len(tokens):
-            self._kept = _Kept(cache, tokens[: cache.position], epoch)
-        else:
-            cache.free()
+        self._left = Left(cache, tokens[: cache.position] if cache.position <= len(tokens) else NO_TOKENS)
 
-    def take(self, tokens: Tokens, at_least: int, epoch: int) -> Cache | None:
-        """Hand it over if `tokens` go on from it. Otherwise free it, to make room for another."""
-        kept = self._kept
-        if kept and kept.epoch == epoch and _goes_on(kept, tokens, at_least):
-            self._kept = None
-            return kept.cache
-        self.drop()
-        return None
+    def take(self) -> Left:
+        """With no live cache, a new one."""
+        left = self._left or Left(Cache(self._engine), NO_TOKENS)
+        self._left = None
+        return left
 
     def drop(self) -> None:
-        if self._kept:
-            self._kept.cache.free()
-        self._kept = None
-
-
-def _goes_on(kept: _Kept, tokens: Tokens, at_least: int) -> bool:
-    position = kept.cache.position
-    return at_least <= position < len(tokens) and np.array_equal(tokens[:position], kept.tokens)
+        if self._left:
+            self._left.cache.free()
+        self._left = None

@@ -1,8 +1,10 @@
 """What every run works with, and the guard around the work that a request can do without."""
 
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from statistics import median
 
 import structlog
 
@@ -26,6 +28,20 @@ class Pulse:
         self.beats += 1
 
 
+class Pace:
+    """How long a whole chunk of a prefill has taken lately. Only the worker's thread may touch it."""
+
+    def __init__(self) -> None:
+        self._recent = deque([0.0], maxlen=5)
+
+    @property
+    def chunk_seconds(self) -> float:
+        return median(self._recent)
+
+    def note_chunk(self, seconds: float) -> None:
+        self._recent.append(seconds)
+
+
 @dataclass(frozen=True)
 class Parts:
     engine: Engine
@@ -33,7 +49,8 @@ class Parts:
     vocabulary: Vocabulary
     store: Store
     ledger: Ledger
-    pulse: Pulse
+    pulse: Pulse = field(default_factory=Pulse)
+    pace: Pace = field(default_factory=Pace)
 
 
 @contextmanager

@@ -1,4 +1,7 @@
-"""Get a job the cache that it starts from: the live one, the deepest sound checkpoint, or an empty one."""
+"""Get a job the cache that it starts from: the live one, the deepest sound checkpoint, or an empty one.
+
+All three are in the live cache's memory, if there is one.
+"""
 
 from dataclasses import dataclass
 from functools import partial
@@ -6,7 +9,7 @@ from functools import partial
 from qmlxd.core.progress import Origin
 from qmlxd.scheduler.cache import Cache
 from qmlxd.scheduler.job import Job
-from qmlxd.scheduler.live import LiveCache
+from qmlxd.scheduler.live import Left, LiveCache
 from qmlxd.scheduler.parts import Parts, dispensable
 from qmlxd.store.terms import Restored
 
@@ -23,10 +26,13 @@ class Start:
 
 
 def restore(job: Job, parts: Parts, live: LiveCache) -> Start:
-    start = Start(Cache(parts.engine))
+    left = live.take()
+    start = Start(left.cache)
+    is_filled = False
     with dispensable("restore a checkpoint", job):
-        _fill(start, job, parts, live)
-    live.drop()  # in case a fault came before it was taken
+        is_filled = _fill(start, job, parts, left)
+    if not is_filled:
+        start.cache.empty()
     with dispensable("release a checkpoint", job):
         parts.store.resume(job.lease)
     start.position = start.cache.position
@@ -44,28 +50,27 @@ def start_from_nothing(job: Job, parts: Parts, cache: Cache) -> Start:
 
 
 def read_checkpoint(job: Job, parts: Parts, cache: Cache, position: int) -> Restored:
-    """Fill an empty cache from the checkpoint that the job's last `find` gave."""
+    """Fill a cache from the checkpoint that the job's last `find` gave."""
     fill = partial(parts.store.restore, job.lease)
     return cache.restore(position, len(job.tokens), fill, still_waiting=parts.pulse.beat)
 
 
-def _fill(start: Start, job: Job, parts: Parts, live: LiveCache) -> None:
+def _fill(start: Start, job: Job, parts: Parts, left: Left) -> bool:
+    """Returns whether the cache now holds the start of the job's tokens."""
     found = parts.store.find(job.lease, job.cached_as)
     start.known = found.known
-    live_cache = live.take(job.cached_as, at_least=found.position, epoch=parts.store.epoch)
-    if live_cache:
-        start.cache.free()
-        start.cache = live_cache
+    if left.leads_to(job.cached_as) and left.cache.position >= found.position:
         start.origin = "memory"
-        return
+        return True
     while found.position:
         restored = read_checkpoint(job, parts, start.cache, found.position)
         if restored is Restored.WHOLE:
             job.progress.loads += 1
-            return
+            return True
         job.progress.rejects += 1
         start.rejected = True
         if restored is Restored.UNREADABLE:
-            return
+            break
         found = parts.store.find(job.lease, job.cached_as)  # a shorter one, now that the damage is set aside
         start.known = found.known
+    return False

@@ -23,7 +23,6 @@ class Run:
         self.job = job
         self._parts = parts
         self._live = live
-        self._epoch = parts.store.epoch
         self._suspect: int | None = None  # the position of a checkpoint that may have caused NaN logits
         self._decoder: Decoder | None = None
         started = time.monotonic()
@@ -58,7 +57,7 @@ class Run:
         self.checkpoints.save_reply()
 
     def leave_cache(self) -> None:
-        self._live.keep(self._cache, self.job.cached_as, self._epoch)
+        self._live.keep(self._cache, self.job.cached_as)
         self._rest()
 
     def free_cache(self) -> None:
@@ -77,7 +76,10 @@ class Run:
         start = self.position
         end = self._chunk_end()
         self._cache.prefill(tokens[start:end], len(tokens), logits=end == len(tokens))
-        computed = self.job.progress.note_computed(start, end, time.monotonic() - started)
+        seconds = time.monotonic() - started
+        if end - start == self._parts.facts.plan.budget(start).chunk:
+            self._parts.pace.note_chunk(seconds)
+        computed = self.job.progress.note_computed(start, end, seconds)
         self._parts.ledger.advanced(computed=computed)
 
     def _decode(self, may_go_on: bool) -> None:

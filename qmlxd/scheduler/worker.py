@@ -8,7 +8,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from enum import Enum, auto
 from typing import Any, NamedTuple, TypeVar
 
@@ -25,6 +25,8 @@ from qmlxd.scheduler.run import Run
 log = structlog.get_logger()
 T = TypeVar("T")
 _LINGER_SECONDS = 0.8  # an agent's next turn often comes this soon, and makes the queued states needless
+_LIVE_SECONDS = 120  # a lone agent's tool often runs this long
+_DROP_SECONDS = 5
 
 
 class _Outcome(Enum):
@@ -44,7 +46,7 @@ class Worker:
     def __init__(self, parts: Parts) -> None:
         self.pulse = parts.pulse
         self._parts = parts
-        self._live = LiveCache()
+        self._live = LiveCache(parts.engine)
         self._changed = threading.Condition()
         self._queue = FairQueue[Job]()
         self._chores: deque[_Chore] = deque()
@@ -78,6 +80,14 @@ class Worker:
             if self._closed:
                 self._refuse_chores(self._closed)
         return answer
+
+    def drop_live_cache(self) -> None:
+        """Give back all memory that holds a conversation. While there are jobs, that happens between two runs."""
+        with self._changed:
+            is_idle = not self._queue
+            dropped = self.call(self._parts.engine.release)
+        if is_idle:
+            wait([dropped], _DROP_SECONDS)
 
     def close(self, reason: RequestError) -> None:
         """Stop every job, and make `run` return."""
@@ -137,9 +147,7 @@ class Worker:
 
     def _wait_for_work(self) -> bool:
         """Returns False once the worker is closed."""
-        with self._changed:
-            has_work = self._changed.wait_for(self._has_work, _LINGER_SECONDS)
-        if not has_work:
+        if not self._work_comes_within(_LINGER_SECONDS):
             self._rest()
         self.pulse.busy = True
         self.pulse.beat()
@@ -147,11 +155,15 @@ class Worker:
 
     def _rest(self) -> None:
         self._parts.store.hurry()
-        self._live.drop()
-        self._parts.engine.release()
         self.pulse.busy = False
+        if not self._work_comes_within(_LIVE_SECONDS - _LINGER_SECONDS):
+            self._live.drop()
+            self._parts.engine.release()
+            self._work_comes_within(None)
+
+    def _work_comes_within(self, seconds: float | None) -> bool:
         with self._changed:
-            self._changed.wait_for(self._has_work)
+            return self._changed.wait_for(self._has_work, seconds)
 
     def _do_a_chore(self) -> None:
         with self._changed:
@@ -216,7 +228,9 @@ class Worker:
 
     def _take_turn(self, run: Run, started: float) -> _Outcome:
         job = run.job
-        slice_seconds = time_slice(run.restore_seconds + job.trail.pause_seconds)
+        slice_seconds = time_slice(run.restore_seconds + job.trail.pause_seconds, self._parts.pace.chunk_seconds)
+        with self._changed:
+            self._queue.begin(job, slice_seconds)
         slice_ends = time.monotonic() + slice_seconds
         charged_until = started
         while True:

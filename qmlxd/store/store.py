@@ -40,7 +40,7 @@ from qmlxd.store.index.space import SPACE_WITHHELD, Space
 from qmlxd.store.index.tree import Counts, Record
 from qmlxd.store.index.upkeep import OnWrite, Upkeep
 from qmlxd.store.meta import Key, Payload, StateKind
-from qmlxd.store.terms import Fork, Found, LeaseId, Past, Reached, Restored, Saved, Sink, Source
+from qmlxd.store.terms import Extent, Fork, Found, LeaseId, Past, Reached, Restored, Saved, Sink, Source
 
 log = structlog.get_logger()
 _IDLE_SECONDS = 1.0  # between looks at the free space, while there is nothing to write
@@ -83,7 +83,6 @@ class Store:
         """It is empty until `load`, and writes nothing until `run_writer`."""
         self._tree = tree
         self.path = tree.path
-        self.epoch = 0  # rises when an operator removes records
         self._lock = threading.Condition()
         self._backlog = Backlog(tree.path, options.backlog_bytes)
         self._index = Index(tree.path, options.sizes, self._backlog, clock=time)
@@ -174,7 +173,7 @@ class Store:
             return self._leases[lease].find(tokens)
 
     def restore(self, lease: LeaseId, sink: Sink) -> Restored:
-        """Read the checkpoint that `find` pinned."""
+        """Read what the sink lacks of the checkpoint that `find` pinned."""
         with self._lock:
             checkpoint = self._leases[lease].checkpoint()
             records = self._leases[lease].pinned_records()
@@ -271,7 +270,10 @@ class Store:
         with self._changing():
             meta = self._leases[lease].meta_for(missing, secrets.token_hex(8), copy.scalars)
             payload = Payload(meta, own_tokens, copy.tensors)
-            return self._leases[lease].add(payload, file_size(payload), missing.displaces)
+            saved = self._leases[lease].add(payload, file_size(payload), missing.displaces)
+        if saved is Saved.KEPT and missing.kind == "segment":
+            source.note_saved(Extent(meta.id, meta.end))
+        return saved
 
     def _wait_for_room(self, size: int) -> bool:
         """A slow disk delays the worker once, not at every save."""
@@ -279,13 +281,17 @@ class Store:
             self._is_behind = self._is_behind and self._backlog.has_records
             if self._backlog.has_room(size):
                 return True
-            self.hurry()
             is_known = self._is_behind or self._upkeep.error
-            if self._lock.wait_for(lambda: self._backlog.has_room(size), 0 if is_known else _PATIENCE_SECONDS):
+            self._backlog.room_wanted = size
+            self._lock.notify_all()
+            has_room = self._lock.wait_for(lambda: self._backlog.has_room(size), 0 if is_known else _PATIENCE_SECONDS)
+            self._backlog.room_wanted = 0
+            if has_room:
                 return True
             if not (is_known or self._upkeep.error):
                 log.warning("the disk is too slow; checkpoints are skipped until it catches up")
             self._is_behind = True
+            self.hurry()
             return False
 
     # For the writer, on its own thread.
@@ -391,7 +397,6 @@ class Store:
     def clear(self) -> None:
         """Remove everything but what open requests have pinned."""
         with self._changing():
-            self.epoch += 1
             self._space.shrink(0, Tier.SHARED, "qmlxctl cache clear")
             self._backlog.ask_for_notes()
 
@@ -399,8 +404,6 @@ class Store:
         """Remove a session's text. What other sessions share with it stays."""
         with self._changing():
             was_known = forgetting.forget(self._index, session)
-            if was_known:
-                self.epoch += 1
             strays = self._index.strays
             unreadable = [self.path / name for name, stray in strays.items() if stray.session is None]
             to_delete = [self.path / name for name in self._upkeep.damaged]

@@ -10,6 +10,13 @@ LeaseId = NewType("LeaseId", int)
 Loss = Literal["corrupt", "other model"]
 
 
+class Extent(NamedTuple):
+    """A segment's KV, up to a position. Under one id those bytes never change."""
+
+    segment: str
+    end: int
+
+
 class Source(Protocol):
     """A cache that is being saved. Both copies give None when a value is not finite."""
 
@@ -24,12 +31,25 @@ class Source(Protocol):
 
     def copy_state(self) -> Copy | None: ...
 
+    def note_saved(self, extent: Extent) -> None:
+        """A copy of its KV has become this segment."""
+
 
 class Sink(Protocol):
     """Memory for a cache that is being restored. It is called on the thread that asked for the restore."""
 
-    def kv(self) -> list[Bytes]:
-        """One array a tensor, as [heads, capacity, bytes of a row]."""
+    @property
+    def stretch_tokens(self) -> int:
+        """How much KV it wants at a time. Two such stretches may be open at once."""
+
+    def begin(self, extents: list[Extent]) -> int:
+        """Is told the checkpoint's KV, in order. Returns how many of these it holds already."""
+
+    def open_kv(self, start: int, end: int) -> list[Bytes]:
+        """One array a tensor, as [heads, tokens, bytes of a row]."""
+
+    def close_kv(self, start: int) -> None:
+        """That stretch has been read. Whether it is sound is known only when the restore ends."""
 
     def state(self, tensors: list[TensorSpec], scalars: str) -> list[Bytes] | None:
         """One flat array a tensor. None if they do not fit the model."""

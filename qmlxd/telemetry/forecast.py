@@ -2,7 +2,8 @@
 
 The fair queue splits the worker's time equally among sessions, and a session's among its jobs. So by
 the time a job has had `seconds`, each job beside it has had as much or has ended, and each other
-session has had as much as the job's own or has run out of work.
+session has had as much as the job's own or has run out of work. Long jobs take turns in stretches,
+so that holds to within a stretch of each.
 """
 
 from bisect import bisect_right

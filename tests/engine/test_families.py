@@ -74,7 +74,7 @@ def zero_after_restore(monkeypatch):
     finish = Restoring.finish
 
     def zeroed(self):
-        for buffer in self._state.values() or [buffer for buffers in self._kv for buffer in buffers]:
+        for buffer in self._state.values() or self._kv.values():
             buffer.data[:] = 0
         return finish(self)
 
@@ -105,7 +105,7 @@ def test_pauses_in_mid_decode_change_nothing(model, tmp_path, monkeypatch, famil
     prompts, options = [[user(prose(30, seed))] for seed in (1, 2)], {"max_tokens": 40, "temperature": 1, "seed": 7}
     with Local(folder, tmp_path / "alone") as service:
         alone = [service.ask(prompt, **options) for prompt in prompts]
-    monkeypatch.setattr("qmlxd.scheduler.worker.time_slice", lambda seconds: 0.004)
+    monkeypatch.setattr("qmlxd.scheduler.worker.time_slice", lambda *costs: 0.004)
     with Local(folder, tmp_path / "together") as service:
         together = [pending.wait() for pending in [service.submit(prompt, **options) for prompt in prompts]]
     for one, other in zip(alone, together, strict=True):

@@ -177,7 +177,7 @@ def test_each_draft_is_what_the_head_gives_for_the_whole_reply_so_far(model, tmp
 def test_a_head_goes_on_drafting_after_a_pause(with_head, tmp_path, monkeypatch):
     with Local(with_head, tmp_path / "alone", speculation="off") as service:
         alone = service.ask(COUNT, max_tokens=200)
-    monkeypatch.setattr("qmlxd.scheduler.worker.time_slice", lambda seconds: 0.1)
+    monkeypatch.setattr("qmlxd.scheduler.worker.time_slice", lambda *costs: 0.1)
     with Local(with_head, tmp_path / "together") as service:
         pending = [service.submit(COUNT, session, max_tokens=200) for session in "ab"]
         replies = [each.wait() for each in pending]

@@ -11,7 +11,7 @@ from structlog.testing import capture_logs
 from qmlxd.core.units import GiB, KiB, MiB
 from qmlxd.engine import device
 from qmlxd.engine.engine import MlxEngine
-from qmlxd.engine.plan import Geometry, kv_capacity, make_plan, state_spacing
+from qmlxd.engine.plan import Geometry, make_plan, state_spacing
 from qmlxd.settings.settings import Settings
 
 
@@ -48,7 +48,7 @@ def check_every_chunk(geometry, working_set):
     for start, end in chunks(plan):
         budget = plan.budget(start)
         scores = (end - start) * end * geometry.query_heads * geometry.score_bytes
-        kv = kv_capacity(end, plan.context) * geometry.token_bytes
+        kv = plan.kv_capacity(end, plan.context) * geometry.token_bytes
         held = geometry.weight_bytes + kv + 3 * geometry.state_bytes + plan.queue_bytes
         assert scores <= 4 * GiB
         assert held + scores + budget.pool_bytes + 128 * MiB <= budget.peak_bytes <= working_set
@@ -116,12 +116,60 @@ def test_the_engine_grows_kv_and_pool_with_the_position_and_says_once_when_the_p
         for _ in range(7):
             engine.prefill(cache, [1] * 256, 100_000, logits=False)
     held = engine._caches[cache]
-    assert held.kv(held.layout.slots[0]).shape[2] == 512 + 4096 + 1024
+    assert held.capacity == 256 + 4096 + 1024
     restored = engine.new_cache()
-    engine.begin_restore(restored, 1000, 100_000)
-    assert engine.view(engine.allocate_kv(restored)[0]).shape[1] == 1000 + 4096 + 1024
+    engine.begin_restore(restored, 1000, 100_000, kept=0)
+    assert engine._caches[restored].capacity == 1000 + 4096 + 1024
     assert limits[0] < limits[4] > limits[6]
     assert [line["tokens"] for line in logs if "buffer pool" in line["event"]] == [1280]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_buffers_that_a_longer_conversation_left_stay_only_while_everything_fits(seed):
+    rng = random.Random(seed)
+    geometry = geometry_of(rng.choice(["122B", "35B", "4B"]), rng.uniform(3, 8))
+    plan = make_plan(geometry, geometry.weight_bytes + int(2 * GiB * 20 ** rng.random()), 2048)
+    for position in rng.sample(range(plan.context), 50):
+        chunk = rng.choice([1, plan.chunk_end(position, plan.context) - position])
+        capacity = rng.randint(position + chunk, plan.context + 1024)
+        assert plan.pool_beside(plan.kv_capacity(position + chunk, plan.context), position, chunk) is not None
+        pool_bytes = plan.pool_beside(capacity, position, chunk)
+        if pool_bytes is not None:
+            scores = chunk * (position + chunk) * geometry.cell_bytes
+            held = geometry.weight_bytes + capacity * geometry.token_bytes + 3 * geometry.state_bytes + plan.queue_bytes
+            assert held + scores + pool_bytes + 128 * MiB <= plan.working_set
+
+
+def test_a_warm_turn_keeps_the_buffers_that_a_cold_prefill_would_shrink():
+    plan = make_plan(geometry_of("122B", 4.5), 72 * GiB, 2048)
+    capacity = plan.kv_capacity(130_000, 130_000)
+    assert plan.pool_beside(capacity, 32_768, chunk=100) is not None
+    assert plan.pool_beside(capacity, 32_768, chunk=plan.budget(32_768).chunk) is None
+
+
+def test_buffers_shrink_in_mid_prefill_when_its_chunks_need_the_room_and_keep_its_kv(model):
+    engine = MlxEngine(model, Settings())
+    engine.load()
+    roomy = dataclasses.replace(engine.describe().plan, context=100_000, score_bytes=MiB, pool_bytes=KiB)
+    left_over = 9000
+    working_set = roomy.budget(512).peak_bytes + int((left_over - 5888) * roomy.geometry.growing_token_bytes)
+    engine._facts = msgspec.structs.replace(engine.describe(), plan=dataclasses.replace(roomy, working_set=working_set))
+    tokens = random.Random(0).choices(range(3000), k=1536)
+
+    def prefill(capacity):
+        cache = engine.new_cache()
+        held = engine._caches[cache]
+        held.resize(capacity, kept=0)
+        capacities = []
+        for start in range(0, len(tokens), 256):
+            engine.prefill(cache, tokens[start : start + 256], len(tokens), logits=False)
+            capacities.append(held.capacity)
+        return capacities, [tensor.data.tobytes() for tensor in held.copy_kv(0, len(tokens)).tensors]
+
+    capacities, kv = prefill(left_over)
+    assert capacities[0] == capacities[2] == left_over
+    assert capacities[-1] == 1584 + 1024
+    assert kv == prefill(1)[1]
 
 
 @pytest.mark.parametrize(("bits", "least"), [(3.7, 262_144), (4, 262_144), (4.5, 131_072)])

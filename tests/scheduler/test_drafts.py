@@ -125,7 +125,7 @@ def test_jobs_that_pause_between_drafts_say_what_they_would_alone(model, tmp_pat
     prompts = [[user(f"{damaged_numbers(every)} CUE_LONG")] for every in (9, 13)]
     with Local(model, tmp_path / "alone", speculation="off") as service:
         alone = [service.ask(prompt, max_tokens=120) for prompt in prompts]
-    monkeypatch.setattr("qmlxd.scheduler.worker.time_slice", lambda seconds: 0.001)
+    monkeypatch.setattr("qmlxd.scheduler.worker.time_slice", lambda *costs: 0.001)
     if not rolls_back:
         monkeypatch.setattr(Notes, "roll_back", lambda self, kept: None)
     with Local(model, tmp_path / "together") as service:

@@ -134,7 +134,7 @@ def test_a_fault_in_the_cache_is_logged_and_the_request_goes_on(local, monkeypat
 
 
 def test_a_job_whose_pause_raises_runs_on(local, monkeypatch):
-    monkeypatch.setattr("qmlxd.scheduler.worker.time_slice", lambda seconds: 0.01)
+    monkeypatch.setattr("qmlxd.scheduler.worker.time_slice", lambda *costs: 0.01)
     monkeypatch.setattr(Store, "pause", broken)
     replies = [each.wait() for each in [local.submit([user(prose(600, n) + " CUE_DONE")]) for n in range(2)]]
     assert [(reply.text, reply.progress.pauses) for reply in replies] == [("All done.", 0)] * 2
@@ -181,7 +181,7 @@ def test_a_job_moves_through_its_states_in_order_and_ends_once(local, monkeypatc
         become(job, state)
 
     monkeypatch.setattr(Job, "become", noting)
-    monkeypatch.setattr("qmlxd.scheduler.worker.time_slice", lambda seconds: 0.01)
+    monkeypatch.setattr("qmlxd.scheduler.worker.time_slice", lambda *costs: 0.01)
     replies = [each.wait() for each in [local.submit([user(prose(600, n) + " CUE_DONE")]) for n in range(2)]]
     for reply in replies:
         pauses = reply.progress.pauses

@@ -103,7 +103,7 @@ def test_windowed_jobs_pause_on_checkpoints_of_their_own_which_then_go(model, tm
     fields = {"max_tokens": 60, "prediction": NUMBERS}
     with Local(folder, tmp_path / "alone", attention_window=WINDOW, speculation="off") as service:
         alone = service.ask(LONG, **fields)
-    monkeypatch.setattr("qmlxd.scheduler.worker.time_slice", lambda seconds: 0.001)
+    monkeypatch.setattr("qmlxd.scheduler.worker.time_slice", lambda *costs: 0.001)
     with Local(folder, tmp_path / "cache", attention_window=WINDOW) as service:
         together = [each.wait() for each in [service.submit(LONG, session, **fields) for session in "abc"]]
         service.settle()
@@ -118,7 +118,7 @@ def test_windowed_jobs_pause_on_checkpoints_of_their_own_which_then_go(model, tm
 def test_a_paused_reply_serves_no_other_request_and_goes_at_a_hang_up_or_after_a_crash(
     model, tmp_path, cold, monkeypatch
 ):
-    monkeypatch.setattr("qmlxd.scheduler.worker.time_slice", lambda seconds: 0.001)
+    monkeypatch.setattr("qmlxd.scheduler.worker.time_slice", lambda *costs: 0.001)
     with Local(model, tmp_path / "cache", attention_window=WINDOW, speculation="off") as service:
         pending = service.submit(LONG, "a")
         wait_until(lambda: pending.progress.generated > 10)

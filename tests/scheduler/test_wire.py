@@ -9,7 +9,7 @@ import numpy as np
 from qmlxd.engine.engine import MlxEngine
 from qmlxd.engine.protocol import Engine
 from tests.scheduler.nans import poison
-from tests.support import TAIL, TOOLS, Local, distance, prose, user, wait_until
+from tests.support import TAIL, TOOLS, Local, distance, prose, user
 
 COMMANDS = {name for name in vars(Engine) if not name.startswith("_")}
 
@@ -28,8 +28,8 @@ class WireEngine:
 
     def __init__(self, folder, settings):
         self._far = MlxEngine(folder, settings)
-        self._near_buffers = {}
-        self._buffers_of = {}
+        self._filling = {}  # by buffer: the near memory and the far
+        self._open = {}  # buffers, by their cache and the start of their stretch, or None for the state
         self.used = set()
 
     def __getattr__(self, name):
@@ -44,20 +44,33 @@ class WireEngine:
         given = inspect.signature(declared).bind(self, *arguments, **options).arguments
         received = {key: sent(value, types[key]) for key, value in given.items() if key != "self"}
         answer = getattr(self._far, name)(**received)
-        if name in ("read", "view"):
-            return sent_bytes(answer)
-        if name.startswith("allocate") and answer:
-            self._buffers_of.setdefault(received["cache"], []).extend(answer)
-        return sent(answer, types["return"])
+        return sent_bytes(answer) if name == "read" else sent(answer, types["return"])
+
+    def open_kv(self, cache, start, end):
+        self._open[cache, start] = self._send("open_kv", cache, start, end)
+        return self._open[cache, start]
+
+    def allocate_state(self, cache, tensors, scalars):
+        self._open[cache, None] = self._send("allocate_state", cache, tensors, scalars)
+        return self._open[cache, None]
 
     def view(self, buffer):
-        self._near_buffers[buffer] = self._send("view", buffer)
-        return self._near_buffers[buffer]
+        self.used.add("view")
+        far = self._far.view(buffer)
+        self._filling[buffer] = np.empty(far.shape, np.uint8), far
+        return self._filling[buffer][0]
+
+    def close_kv(self, cache, start):
+        self._deliver(self._open.pop((cache, start)))
+        self._send("close_kv", cache, start)
 
     def finish_restore(self, cache):
-        for buffer in self._buffers_of.pop(cache):
-            self._far.view(buffer)[...] = sent_bytes(self._near_buffers.pop(buffer))
+        self._deliver(self._open.pop((cache, None)))
         self._send("finish_restore", cache)
+
+    def _deliver(self, buffers):
+        for near, far in map(self._filling.pop, buffers):
+            far[...] = sent_bytes(near)
 
 
 SAMPLED = {"max_tokens": 40, "temperature": 30, "top_k": 0, "seed": 5, "frequency_penalty": 1, "logit_bias": {"7": 2}}
@@ -72,7 +85,7 @@ def test_every_command_crosses_the_wire_and_no_reply_changes(model, tmp_path, co
     with Local(model, tmp_path, make_engine=WireEngine) as service:
         wire = service.service.model.engine
         with monkeypatch.context() as patch:
-            patch.setattr("qmlxd.scheduler.worker.time_slice", lambda seconds: 0.01)
+            patch.setattr("qmlxd.scheduler.worker.time_slice", lambda *costs: 0.01)
             together = [each.wait() for each in [service.submit(messages, **fields) for messages, fields in JOBS]]
         for (messages, fields), reply in zip(JOBS, together, strict=True):
             direct = cold(messages, **fields)
@@ -94,7 +107,7 @@ def test_every_command_crosses_the_wire_and_no_reply_changes(model, tmp_path, co
         assert service.service.check_restore()["equal"]
         assert service.service.memory().active_bytes > 0
         assert service.ask([*messages, first.message, user("CUE_DONE")]).progress.rejects == 1
-        wait_until(lambda: not service.service.worker.pulse.busy)
+        service.service.worker.drop_live_cache()
     assert wire.used == COMMANDS
 
 

@@ -39,13 +39,24 @@ class Source:
         data = np.zeros(STATE_BYTES, np.uint8)
         return Copy([Tensor(f"1.{n}", "U8", data.shape, data) for n in range(self._state_tensors)])
 
+    def note_saved(self, extent):
+        pass
+
 
 class Sink:
+    stretch_tokens = 100
+
     def __init__(self, position):
         self.tokens = np.zeros(position, np.uint32)
 
-    def kv(self):
-        return [self.tokens.view(np.uint8).reshape(1, -1, 4)]
+    def begin(self, extents):
+        return 0
+
+    def open_kv(self, start, end):
+        return [self.tokens[start:end].view(np.uint8).reshape(1, -1, 4)]
+
+    def close_kv(self, start):
+        pass
 
     def state(self, tensors, scalars):
         return [np.empty(tensor.shape, np.uint8) for tensor in tensors]

@@ -84,7 +84,7 @@ def test_jobs_finish_on_a_disk_that_writes_but_cannot_read(local, monkeypatch):
         raise OSError(errno.EMFILE, "Too many open files")
 
     monkeypatch.setattr(RecordFile, "read_into", broken)
-    monkeypatch.setattr("qmlxd.scheduler.worker.time_slice", lambda seconds: 0.01)
+    monkeypatch.setattr("qmlxd.scheduler.worker.time_slice", lambda *costs: 0.01)
     pending = [local.submit([user(prose(900, seed) + " CUE_DONE")]) for seed in range(2)]
     assert [each.wait().text for each in pending] == ["All done."] * 2
 

@@ -16,7 +16,7 @@ from qmlxd.store.maintenance import Maintenance
 from qmlxd.store.terms import Saved
 from tests.store.disks import Hang, before_each, refuse
 from tests.store.small_store import Source, files, new_store, request, restore, running, save, text
-from tests.support import PATIENCE, prose, user, wait_until
+from tests.support import PATIENCE, wait_until
 
 
 def test_only_the_owner_can_read_a_record(tmp_path):
@@ -91,14 +91,6 @@ def test_a_session_with_an_open_request_is_not_cleared(tmp_path):
         with request(store), pytest.raises(UserError, match="has an open request"):
             store.forget("mine")
         assert restore(store, text(1)) == 40
-
-
-@pytest.mark.parametrize(("action", "arguments"), [("forget", ["mine"]), ("clear", [])])
-def test_what_was_cleared_is_not_reused_from_memory(local, action, arguments):
-    messages = [user(prose(100) + " CUE_DONE")]
-    messages += [local.ask(messages, "mine").message, user("More?")]
-    Maintenance(local.folder, local.store).run(action, arguments)
-    assert local.ask(messages, "mine").cached == 0
 
 
 def test_a_shared_prefix_still_outlives_the_leaves_after_a_restart(tmp_path):

@@ -21,13 +21,15 @@ def test_the_forecast_is_when_the_fair_queue_ends_each_job(seed):
     left = {(session, n): seconds for session, jobs in work.items() for n, seconds in enumerate(jobs)}
     for job in left:
         queue.add(job, job[0])
+    longest_lead = 5  # with the shortest slice and up to three rivals, and one step more
     for now in range(1, sum(left.values()) + 1):
         session, n = job = queue.next()
         queue.charge(job, 1)
         left[job] -= 1
         if not left[job]:
             queue.remove(job)
-            assert forecast.wait(session, work[session][n]) == pytest.approx(now, abs=len(left) + 4)
+            leeway = longest_lead * len(work) * (1 + len(work[session]))  # its session's lead and its own, as waiting
+            assert forecast.wait(session, work[session][n]) == pytest.approx(now, abs=leeway)
 
 
 def running(ledger):

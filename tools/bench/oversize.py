@@ -66,7 +66,7 @@ class Bystander:
 
 
 def resident_mib(client):
-    time.sleep(3)  # idleness frees the live cache, and refused connections close
+    time.sleep(3)  # refused connections close
     return psutil.Process(client.pid).memory_info().rss / 2**20
 
 

@@ -6,7 +6,8 @@ pool. So a disk that hangs costs a request `STALL_SECONDS`, and then its prompt 
 
 import errno
 import os
-from collections.abc import Callable, Collection
+from collections import deque
+from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -19,7 +20,7 @@ from qmlxd.store.disk.folder import is_there
 from qmlxd.store.disk.record import CorruptError, Head, RecordFile
 from qmlxd.store.meta import Meta, Payload
 from qmlxd.store.steps import Checkpoint, Damaged, Failure, Fault, Piece
-from qmlxd.store.terms import Sink
+from qmlxd.store.terms import Extent, Sink
 
 T = TypeVar("T")
 
@@ -36,10 +37,17 @@ class _StalledError(Exception):
 
 
 class _Row(NamedTuple):
-    """The memory of one KV head."""
+    """The memory of one KV head, for one stretch."""
 
     memory: memoryview
     token_bytes: int
+
+
+class _Stretch(NamedTuple):
+    """KV that is being read."""
+
+    start: int
+    tasks: list[Future[None]]
 
 
 class Reader:
@@ -56,6 +64,8 @@ class Reader:
 
     def read(self, checkpoint: Checkpoint, sink: Sink) -> list[Failure]:
         """Fill the sink. It holds the checkpoint only if nothing failed."""
+        held = sink.begin([Extent(piece.meta.id, piece.end) for piece in checkpoint.segments])
+        checkpoint = checkpoint._replace(segments=checkpoint.segments[held:])
         pieces = [piece for piece in (*checkpoint.segments, checkpoint.state) if piece]
         if self._would_hang(pieces):
             return [Failure(pieces[-1].meta, Fault.DISK, _NO_ANSWER)]
@@ -118,34 +128,46 @@ class _Reading:
         self._progressed = False
 
     def read(self, checkpoint: Checkpoint) -> list[_FailedRead]:
-        state = checkpoint.state
-        # Only its head says how much memory a state needs, so that is read first.
-        state_head = self._start(state, lambda file: file.head) if state and not state.queued else None
-        self._start_kv(checkpoint.segments)
-        if state and state.queued:
-            self._copy_state(state.queued)
-        elif state and state_head:
-            self._wait([state_head])
-            self._start_state(state, state_head.result())
+        # The state is the largest piece and cannot be shared out, so it must not be the last to start.
+        if checkpoint.state:
+            self._start_state(checkpoint.state)
+        under_way: deque[_Stretch] = deque()
+        for segments in _stretches(checkpoint.segments, self._sink.stretch_tokens):
+            if len(under_way) == 2:
+                self._finish_kv(under_way.popleft())
+            under_way.append(self._start_kv(segments))
+        for stretch in under_way:
+            self._finish_kv(stretch)
         self._wait(self.tasks)
-        for task in self.tasks:
-            task.result()  # raises what is no fault of the disk
         return self._failed
 
-    def _start_kv(self, segments: list[Piece]) -> None:
-        targets = self._sink.kv()
+    def _start_kv(self, segments: list[Piece]) -> _Stretch:
+        start = segments[0].meta.start
+        targets = self._sink.open_kv(start, segments[-1].end)
         rows = [_Row(head.reshape(-1).data, target.shape[2]) for target in targets for head in target]
+        tasks = [self._start_segment(segment, rows, start) for segment in segments if not segment.queued]
         for segment in segments:
             if segment.queued:
-                _copy_kv(segment.queued, segment.end, targets)
-            else:
-                self._start_segment(segment, rows)
+                _copy_kv(segment.queued, segment.end, targets, start)
+        return _Stretch(start, tasks)
 
-    def _start_segment(self, segment: Piece, rows: list[_Row]) -> None:
+    def _start_segment(self, segment: Piece, rows: list[_Row], rows_start: int) -> Future[None]:
         def fill(file: RecordFile) -> None:
-            file.read_into(_places(rows, file.head.meta, segment.end), self._note_progress)
+            file.read_into(_places(rows, rows_start, file.head.meta, segment.end), self._note_progress)
 
-        self._start(segment, fill)
+        return self._start(segment, fill)
+
+    def _finish_kv(self, stretch: _Stretch) -> None:
+        self._wait(stretch.tasks)
+        self._sink.close_kv(stretch.start)
+
+    def _start_state(self, state: Piece) -> None:
+        if state.queued:
+            self._copy_state(state.queued)
+            return
+        head = self._start(state, lambda file: file.head)  # it alone says how much memory the state needs
+        self._wait([head])
+        self._read_state(state, head.result())
 
     def _copy_state(self, payload: Payload) -> None:
         targets = self._sink.state([tensor.spec for tensor in payload.tensors], payload.meta.scalars)
@@ -155,7 +177,7 @@ class _Reading:
         for target, tensor in zip(targets, payload.tensors, strict=True):
             target[:] = tensor.data.reshape(-1)
 
-    def _start_state(self, state: Piece, head: Head | None) -> None:
+    def _read_state(self, state: Piece, head: Head | None) -> None:
         if head is None:  # its failure has been noted
             return
         targets = self._sink.state(head.specs(), head.meta.scalars)
@@ -196,6 +218,8 @@ class _Reading:
             self._progressed = False
             if idle_seconds >= STALL_SECONDS:
                 raise _StalledError
+        for task in tasks:
+            task.result()  # raises what is no fault of the disk
 
 
 def read_whole(path: Path) -> Payload | Damaged:
@@ -214,15 +238,29 @@ def _check_positions(found: Meta, wanted: Piece) -> None:
         raise CorruptError("it holds other positions than the index says")
 
 
-def _copy_kv(payload: Payload, end: int, targets: list[Bytes]) -> None:
-    start = payload.meta.start
+def _stretches(segments: list[Piece], most_tokens: int) -> Iterator[list[Piece]]:
+    stretch: list[Piece] = []
+    for segment in segments:
+        if stretch and segment.end - stretch[0].meta.start > most_tokens:
+            yield stretch
+            stretch = []
+        stretch.append(segment)
+    if stretch:
+        yield stretch
+
+
+def _copy_kv(payload: Payload, end: int, targets: list[Bytes], targets_start: int) -> None:
+    at = payload.meta.start - targets_start
+    count = end - payload.meta.start
     for target, tensor in zip(targets, payload.tensors, strict=True):
-        target[:, start:end] = tensor.data[:, : end - start]
+        target[:, at : at + count] = tensor.data[:, :count]
 
 
-def _places(rows: list[_Row], segment: Meta, end: int) -> list[memoryview]:
+def _places(rows: list[_Row], rows_start: int, segment: Meta, end: int) -> list[memoryview]:
     """Where each run of a segment's body goes. What lies after `end` is read for the checksum alone."""
-    wanted = [memory[segment.start * size : end * size] for memory, size in rows]
+    first = segment.start - rows_start
+    last = end - rows_start
+    wanted = [memory[first * size : last * size] for memory, size in rows]
     unused_tokens = segment.end - end
     if not unused_tokens:
         return wanted

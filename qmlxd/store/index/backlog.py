@@ -50,6 +50,7 @@ class Backlog:
         self._tree = tree
         self.limit = limit
         self.size = 0
+        self.room_wanted = 0  # by a save that is waiting
         self._queued: dict[Record, _Queued] = {}
         self._segments: dict[Record, None] = {}
         self._states: dict[Record, float] = {}  # with the time when each is due
@@ -117,8 +118,9 @@ class Backlog:
         """The record to write next."""
         if self._segments:
             return next(iter(self._segments))
-        is_filling_up = self.size > self.limit * 3 // 4
-        return next((state for state, due in self._states.items() if is_filling_up or due <= now), None)
+        is_filling_up = self.size > self.limit * 3 // 4 or not self.has_room(self.room_wanted)
+        state = next((state for state, due in self._states.items() if due <= now), None)
+        return state or (self._state_to_make_room() if is_filling_up else None)
 
     def begin_write(self, record: Record) -> Payload:
         self._queued[record].may_be_on_disk = True
@@ -155,6 +157,14 @@ class Backlog:
     def has_passed(self, bookmark: Bookmark) -> bool:
         """New records do not count: jobs keep adding those."""
         return self._chores_done >= bookmark.chores_asked and bookmark.outdated.isdisjoint(self.outdated)
+
+    def _state_to_make_room(self) -> Record | None:
+        """A pause is needless once its job goes on, so it is the last to be written.
+
+        Paused jobs take turns, so a later pause waits longer. But the very last has often given way to a short turn.
+        """
+        lasting = [state for state in self._states if state.meta.kind != "pause"]
+        return next(iter(lasting or list(self._states)[-2:]), None)
 
     def _is_queued_as_it_is(self, record: Record) -> bool:
         payload = self.queued(record)

@@ -1,0 +1,133 @@
+"""The bounds that the fair queue keeps, on seeded simulations at the 122B's speeds."""
+
+import random
+from itertools import accumulate
+from statistics import mean
+
+import pytest
+
+from qmlxd.scheduler.fair import time_slice
+from qmlxd.scheduler.shares import LONGEST_STRETCH_SECONDS
+from tests.scheduler.queue_simulation import (
+    CHUNK_SECONDS,
+    DECODE_RATE,
+    ENDLESS,
+    SLICE_SECONDS,
+    SWITCH_SECONDS,
+    Simulation,
+    Work,
+)
+
+HOUR = 3600
+ONE_TURN = SLICE_SECONDS + CHUNK_SECONDS + SWITCH_SECONDS  # the longest that a job holds on once it should give way
+
+
+def endless(count, session=None):
+    return [Work(session or f"endless {n}", reply=ENDLESS) for n in range(count)]
+
+
+def agent(rng, session, turns):
+    """Mostly short turns, and now and then a long reply or a cold prompt."""
+    work = None
+    for _ in range(turns):
+        prompt = rng.choice([200, 200, 1000, 4000, 60_000])
+        reply = rng.choice([30, 100, 100, 600, 8000])
+        work = Work(session, rng.expovariate(1 / 5), prompt, reply, then=work)
+    return work
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_no_session_gets_far_ahead_of_its_share_and_none_starves(seed):
+    rng = random.Random(seed)
+    sessions = "abcdefghijkl"[: rng.randint(2, 12)]
+    works = [agent(rng, session, 12) for session in sessions for _ in range(rng.choice([1, 1, 4]))]
+    simulation = Simulation(works).run(until=HOUR)
+    assert simulation.largest_lead <= LONGEST_STRETCH_SECONDS + ONE_TURN
+    a_round = len(sessions) * (LONGEST_STRETCH_SECONDS + ONE_TURN)
+    young_jobs_debt = 2 * LONGEST_STRETCH_SECONDS
+    assert simulation.longest_wait <= a_round + young_jobs_debt
+
+
+@pytest.mark.parametrize("count", [2, 3, 8, 12])
+def test_endless_replies_take_turns_in_long_stretches_and_share_equally(count):
+    simulation = Simulation(endless(count)).run(until=2 * HOUR)
+    bound = min(3 * (count - 1) * SLICE_SECONDS, LONGEST_STRETCH_SECONDS) + ONE_TURN
+    assert simulation.largest_lead <= bound
+    assert simulation.pauses < 2 * HOUR / (3 * SLICE_SECONDS)
+    assert list(simulation.served.values()) == pytest.approx([2 * HOUR / count] * count, abs=2 * bound)
+
+
+@pytest.mark.parametrize(("count", "tokens"), [(6, 2000), (6, 4000), (8, 2000), (8, 4000)])
+def test_long_replies_are_whole_nearly_as_soon_as_in_a_plain_queue(count, tokens):
+    works = [Work(str(n), reply=tokens) for n in range(count)]
+    plain_queue = mean(accumulate(work.seconds_alone for work in works))
+    Simulation(works).run()
+    assert mean(work.ended for work in works) <= 1.2 * plain_queue
+    assert works == sorted(works, key=lambda work: work.ended)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_a_short_turn_among_endless_replies_waits_for_one_slice_and_one_switch(seed):
+    arrives = 8 * ONE_TURN + random.Random(seed).uniform(0, HOUR / 4)
+    turn = Work("short", arrives, prompt=300, reply=100)
+    alone = turn.seconds_alone
+    Simulation([*endless(8), turn]).run(until=arrives + 100)
+    assert turn.ended - arrives <= alone + SLICE_SECONDS + SWITCH_SECONDS + 10 / DECODE_RATE
+
+
+def test_a_short_turn_does_not_wait_for_a_long_prefill():
+    turn = Work("short", arrives=100, prompt=300, reply=100)
+    alone = turn.seconds_alone
+    Simulation([Work("cold", prompt=130_000, reply=100), turn]).run()
+    assert turn.ended - turn.arrives <= alone + CHUNK_SECONDS + SWITCH_SECONDS
+
+
+@pytest.mark.parametrize("reply", [100, 2000, ENDLESS])
+def test_a_session_with_two_requests_gets_as_much_as_one_with_eight(reply):
+    def busy(session):
+        work = None
+        for _ in range(HOUR * DECODE_RATE // reply + 1):
+            work = Work(session, reply=reply, then=work)
+        return work
+
+    simulation = Simulation([busy(session) for session in ["many"] * 8 + ["few"] * 2]).run(until=HOUR)
+    assert simulation.served["few"] == pytest.approx(HOUR / 2, rel=0.05)
+
+
+def test_the_jobs_of_one_session_share_its_time_equally():
+    works = [*endless(3, "busy"), *endless(1, "quiet")]
+    Simulation(works).run(until=HOUR)
+    assert [work.served / HOUR for work in works] == pytest.approx([1 / 6, 1 / 6, 1 / 6, 1 / 2], abs=0.02)
+
+
+@pytest.mark.parametrize("own_sessions", [True, False])
+@pytest.mark.parametrize("reply", [40, 400])
+def test_a_stream_of_newcomers_starves_nobody(own_sessions, reply):
+    newcomer = None
+    for n in range(HOUR * DECODE_RATE // reply):
+        newcomer = Work(str(n) if own_sessions else "old", reply=reply, then=newcomer)
+    old = Work("old", reply=ENDLESS)
+    Simulation([old, newcomer]).run(until=HOUR)
+    assert old.served >= 0.4 * HOUR
+    assert old.served <= 0.9 * HOUR, "the newcomers starve"
+
+
+def test_an_idle_session_banks_no_credit():
+    works = [Work("sleeper", reply=10), *endless(1, "busy"), Work("sleeper", HOUR, reply=ENDLESS)]
+    simulation = Simulation(works).run(until=2 * HOUR)
+    assert simulation.served["sleeper"] == pytest.approx(HOUR / 2, abs=LONGEST_STRETCH_SECONDS)
+
+
+def test_a_session_cannot_shed_its_lead_by_leaving():
+    turn = None
+    for _ in range(400):
+        turn = Work("greedy", reply=700, then=turn)
+    simulation = Simulation([turn, *endless(1, "patient")]).run(until=HOUR)
+    assert simulation.served["greedy"] == pytest.approx(HOUR / 2, abs=LONGEST_STRETCH_SECONDS)
+
+
+@pytest.mark.parametrize(
+    ("switch_seconds", "chunk_seconds", "seconds"), [(0, 0, 0.4), (0.5, 0, 10), (0.1, 5, 5), (600, 0, 30), (0, 600, 30)]
+)
+def test_a_slice_outweighs_a_switch_but_keeps_nobody_waiting_for_long(switch_seconds, chunk_seconds, seconds):
+    assert time_slice(switch_seconds, chunk_seconds) == seconds
