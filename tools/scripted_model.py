@@ -112,7 +112,8 @@ def with_pieces(tokenizer: Tokenizer, pieces: list[str], odd_cuts: bool) -> tupl
     return Tokenizer.from_str(json.dumps(spec)), ids
 
 
-def build(out: Path, template: Path, scripts: Scripts, odd_cuts: bool) -> None:
+def build(out: Path, template: Path, scripts: Scripts, odd_cuts: bool, large_state: bool = False) -> None:
+    """A `large_state` weighs 25 MB, with few more weights."""
     cues = list(scripts)
     if len(cues) > MAX_CUES:
         raise SystemExit(f"at most {MAX_CUES} scripts")
@@ -131,12 +132,13 @@ def build(out: Path, template: Path, scripts: Scripts, odd_cuts: bool) -> None:
     ids |= shared
     vocab_size = -(-tokenizer.get_vocab_size() // 64) * 64
 
+    value_heads, key_width = (64, 1024) if large_state else (2, 32)
     text_config = {
         "model_type": "qwen3_5_moe_text", "vocab_size": vocab_size, "hidden_size": HIDDEN,
         "num_hidden_layers": 4, "full_attention_interval": 4, "max_position_embeddings": 262144,
         "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 64,
-        "linear_num_key_heads": 1, "linear_num_value_heads": 2,
-        "linear_key_head_dim": 32, "linear_value_head_dim": 32, "linear_conv_kernel_dim": 4,
+        "linear_num_key_heads": 1, "linear_num_value_heads": value_heads,
+        "linear_key_head_dim": key_width, "linear_value_head_dim": 32, "linear_conv_kernel_dim": 4,
         "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64,
         "shared_expert_intermediate_size": 64, "tie_word_embeddings": False,
     }  # fmt: skip
@@ -168,13 +170,14 @@ def build(out: Path, template: Path, scripts: Scripts, odd_cuts: bool) -> None:
         return weights[f"model.layers.0.linear_attn.{name}"]
 
     qkv, conv = first("in_proj_qkv.weight"), first("conv1d.weight")
-    qkv[:96], conv[:96], first("in_proj_z.weight")[:32] = 0, 0, 0
-    conv[:96, -1] = 1
-    qkv[0, ONE] = qkv[32, ONE] = first("in_proj_z.weight")[:32, ONE] = 1
+    keys, values = key_width, 2 * key_width  # the rows at which they start
+    qkv[: values + 32], conv[: values + 32], first("in_proj_z.weight")[:32] = 0, 0, 0
+    conv[: values + 32, -1] = 1
+    qkv[0, ONE] = qkv[keys, ONE] = first("in_proj_z.weight")[:32, ONE] = 1
     first("A_log")[0], first("in_proj_b.weight")[0], first("out_proj.weight")[:, :32] = -60, 0, 0
     first("in_proj_b.weight")[0, ONE] = -8
     for n in range(len(cues)):
-        qkv[64 + n, CUE + n], first("in_proj_b.weight")[0, CUE + n] = 1, 16
+        qkv[values + n, CUE + n], first("in_proj_b.weight")[0, CUE + n] = 1, 16
         first("out_proj.weight")[LATCH + n, n] = 0.1
 
     head = weights["lm_head.weight"]

@@ -169,7 +169,9 @@ class MlxEngine:
         fit = self._share_memory(held.capacity, position, first_chunk)
         # Buffers that would soon have to change do so now, while there is least to copy.
         if not fit or held.capacity <= min(position + GROWTH_TOKENS, prompt_length):
+            device.limit_pool(0)  # the old ones would only lie in it
             held.resize(plan.kv_capacity(position, prompt_length), kept)
+            self._share_memory(held.capacity, position, first_chunk)
         self._restoring[cache] = Restoring(held, position)
 
     @on_device

@@ -50,6 +50,7 @@ def check_restore(engine: Engine, store: Store) -> Json:
     copy = Cache(engine)
     try:
         original.prefill(tokens[:_SAVED_TOKENS], len(tokens), logits=False)
+        copy.prefill(np.flip(tokens), len(tokens), logits=False)  # a restore goes into another job's buffers
         round_trip(store, tokens, original, into=copy)
         straight = _likeliest_next(original, tokens)
         restored = _likeliest_next(copy, tokens)

@@ -5,7 +5,7 @@ import errno
 import io
 import threading
 import time
-from contextlib import closing
+from contextlib import ExitStack, closing
 
 import aiofiles.threadpool
 import anyio
@@ -16,7 +16,7 @@ from qmlxd.core.threads import OwnThread
 from qmlxd.store.disk import record
 from qmlxd.store.disk.folder import Folder
 from tests.store.disks import Hang, before_each, refuse
-from tests.store.small_store import files, new_store, restore, running, save, text
+from tests.store.small_store import Source, files, new_store, request, restore, running, save, text
 from tests.support import PATIENCE, wait_until
 
 pytestmark = pytest.mark.usefixtures("quick_retries")
@@ -195,3 +195,24 @@ def test_a_record_is_written_in_a_few_calls_however_many_tensors_it_has(tmp_path
     (state,) = [name for name in hops_by_file if "state-" in name]
     assert 0 < hops_by_file[state] <= 3
     assert 0 < writes.count(state) <= 3
+
+
+def test_a_full_backlog_writes_lasting_states_first_and_then_the_pause_that_will_wait_longest(tmp_path):
+    def pause(number):
+        lease = leases.enter_context(request(store, str(number)))
+        store.pause(lease, text(number), Source(text(number)))
+
+    def written_once_queued(count):
+        wait_until(lambda: len(store._backlog._queued) == count)
+        states = [each for each in store._index.tree.records() if each.meta.kind != "segment"]
+        return {state.meta.session for state in states if not store._backlog.queued(state)}
+
+    with running(tmp_path) as store, ExitStack() as leases:
+        for number in (1, 2, 3):
+            pause(number)
+        assert written_once_queued(3) == set()
+        store._backlog.limit = store._backlog.size * 5 // 3  # a fourth state fills it
+        save(store, text(4), "4")
+        assert written_once_queued(3) == {"4"}
+        pause(5)
+        assert written_once_queued(3) == {"4", "3"}

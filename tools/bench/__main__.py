@@ -20,12 +20,13 @@ from qmlxd.engine import device
 from qmlxd.models.locate import locate
 from qmlxd.telemetry import log
 from tools import scripted_model
-from tools.bench import drafts, oversize, rows, serving, store, window
+from tools.bench import drafts, oversize, rows, serving, store, switches, turns, window
 
 GROUPS = {
     group.__name__: group
     for group in (
-        *(store.restores, store.precisions, store.stall, store.growth, serving.tokenising, serving.first_token),
+        *(switches.switches, switches.sharing, switches.precisions, store.restores, store.stall, store.growth),
+        *(turns.long_replies, turns.short_turn, turns.writes, serving.tokenising, serving.first_token),
         *(serving.repeat, serving.prefill, serving.decode_real, serving.decode, serving.agents, serving.start_up),
         *(drafts.drafts, drafts.draft_peers, drafts.choosing, window.window, oversize.oversize),
     )

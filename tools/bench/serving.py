@@ -28,7 +28,8 @@ from qmlxd.store.disk.folder import Folder, trees_in
 from qmlxd.store.disk.scan import TreeFolder
 from qmlxd.store.store import Options, Store
 from tools.bench.rows import Row, alternate, timed
-from tools.bench.store import add_records, forget_pages
+from tools.bench.store import add_records
+from tools.bench.synthetic import forget_pages
 from tools.process import Daemon, free_port, spawn, wait_until
 from tools.replay import TOOLS, Client, user
 
@@ -107,7 +108,7 @@ def first_token(options):
 
     with servers(options) as clients:
         results = alternate(3 * options.runs, *map(contender, clients))
-        yield from versus("Warm first token, two 6k sessions alternating", "s", clients, results, 1.0)
+        yield from versus("Warm first token, two 6k sessions alternating", "s", clients, results, 0.5)
 
 
 def repeat(options):
