@@ -105,27 +105,26 @@ def all_finite(arrays: list[mx.array]) -> mx.array:
     return mx.isfinite(mx.stack(extremes)).all() if extremes else mx.array(True)
 
 
-class _Fillers(threading.local):
-    """On a CPU, most of a restore into new memory is the page faults of zeroing it, so every core takes a share."""
-
+class _Cores(threading.local):
     @cached_property
     def streams(self) -> Iterator[mx.Stream]:
         return cycle([mx.new_stream(mx.cpu) for _ in range(min(os.cpu_count() or 1, 4))])
 
 
-_FILLERS = _Fillers()
+_CORES = _Cores()
+
+
+def next_stream() -> mx.Stream:
+    """For one of many like tasks. A CPU's stream uses one core, so there they are dealt out among several."""
+    return mx.default_stream(mx.gpu) if on_gpu() else next(_CORES.streams)
 
 
 def zeros(shape: tuple[int, ...], dtype: mx.Dtype) -> mx.array:
     """Started, and not waited for."""
     is_large = math.prod(shape) * dtype.size >= MiB
-    array = mx.zeros(shape, dtype, stream=next(_FILLERS.streams) if is_large and not on_gpu() else None)
+    array = mx.zeros(shape, dtype, stream=next_stream() if is_large else None)
     mx.async_eval(array)
     return array
-
-
-def dequantise(packed: mx.array, scales: mx.array, biases: mx.array, *, group: int, bits: int) -> mx.array:
-    return mx.dequantize(packed, scales, biases, group, bits)
 
 
 class Buffer:

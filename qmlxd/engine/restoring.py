@@ -38,8 +38,10 @@ class Restoring:
     def close_kv(self, start: int) -> None:
         packed = self._packed.pop(start)
         for slot, buffers in packed.items():
-            values = device.dequantise(*(buffer.take() for buffer in buffers), group=slot.group, bits=slot.bits)
-            self._cache.kv(slot)[:, :, start : start + values.shape[2]] = values
+            with mx.stream(device.next_stream()):
+                words, scales, biases = (buffer.take() for buffer in buffers)
+                values = mx.dequantize(words, scales, biases, slot.group, slot.bits)
+                self._cache.kv(slot)[:, :, start : start + values.shape[2]] = values
         mx.eval([self._cache.kv(slot) for slot in packed])
 
     def allocate_state(self, tensors: list[TensorSpec], scalars: str) -> list[Bytes] | None:

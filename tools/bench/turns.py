@@ -70,7 +70,7 @@ def short_turn(options):
         messages = [user(f"{client.prose(500)} CUE_DONE")]
 
         def turn():
-            time.sleep(client.random.uniform(0.5, 1.5))  # the agent's tool runs
+            time.sleep(client.random.uniform(0, 1))  # so that it comes at any point of a slice
             reply = client.chat(messages)
             messages.extend([reply.message, user("And then? CUE_DONE")])
             return reply.seconds
