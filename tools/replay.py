@@ -156,7 +156,7 @@ def repeat(client: Client, tokens: int = 8000) -> Json:
     }  # fmt: skip
 
 
-def interrupt(client: Client, tokens: int = 8000) -> Json:
+def interrupt(client: Client, tokens: int = 24000) -> Json:
     cold = client.chat([user(client.prose(tokens))]).ttft
     messages = [user(client.prose(tokens))]
     connection = client.send(messages)
@@ -172,7 +172,7 @@ def interrupt(client: Client, tokens: int = 8000) -> Json:
     }
 
 
-def blocked(client: Client, tokens: int = 12000) -> Json:
+def blocked(client: Client, tokens: int = 24000) -> Json:
     messages = [user(client.prose(500))]
     messages += [client.chat(messages).message, user("And then?")]
     long: list[Reply] = []
