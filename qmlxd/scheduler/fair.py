@@ -1,7 +1,8 @@
 """Who runs next. Pure: time is whatever the caller charges.
 
 An agent can act only on a whole reply, so short jobs should not wait, and long ones should not be interleaved.
-A job is *young* during its head start, and *long* after it. The worker goes to the first of these that there is:
+A job is *young* while it has had little beside the longest open job, and otherwise *long*. So one that waits
+behind a long job becomes young again. The worker goes to the first of these that there is:
 
 1. A young job that has not run yet, of the session that has had the least.
 2. The oldest young job.
@@ -24,19 +25,20 @@ T = TypeVar("T", bound=Hashable)
 _SWITCHES_A_SLICE = 20
 _SHORTEST_SLICE_SECONDS = 0.4
 _LONGEST_SLICE_SECONDS = 30
-_HEAD_START = 1 / 4  # of the most that an open job has had: beside that one, a job is still short
+_YOUTH_SHARE = 1 / 4  # of the most that an open job has had: beside that one, a job is still short
+_LONGEST_YOUTH_SECONDS = LONGEST_STRETCH_SECONDS / 2
 
 
 @dataclass
 class _Entry:
     session: str
-    head_start: float
-    slice_seconds: float = 0  # known once it has run
+    first_slice_seconds: float = 0  # both are known once it has run
+    slice_seconds: float = 0
     served: float = 0
 
-    @property
-    def is_young(self) -> bool:
-        return not self.served or self.served < self.head_start
+    def is_young(self, youth_seconds: float) -> bool:
+        is_in_first_slice = not self.served or self.served < self.first_slice_seconds
+        return is_in_first_slice or self.served + self.slice_seconds <= youth_seconds
 
 
 class FairQueue(Generic[T]):
@@ -59,8 +61,7 @@ class FairQueue(Generic[T]):
             self._jobs[session] = Shares()
             self._sessions.join(session)
         self._jobs[session].join(job)
-        most_served = max((entry.served for entry in self._entries.values()), default=0)
-        self._entries[job] = _Entry(session, head_start=_HEAD_START * most_served)
+        self._entries[job] = _Entry(session)
 
     def remove(self, job: T) -> None:
         session = self._entries.pop(job).session
@@ -79,7 +80,7 @@ class FairQueue(Generic[T]):
         entry = self._entries[job]
         entry.slice_seconds = slice_seconds
         if not entry.served:
-            entry.head_start = max(entry.head_start, slice_seconds)
+            entry.first_slice_seconds = slice_seconds
 
     def charge(self, job: T, seconds: float) -> None:
         entry = self._entries[job]
@@ -90,29 +91,31 @@ class FairQueue(Generic[T]):
 
     def next(self) -> T:
         """The job that should be running now."""
-        for choose in (self._first_slice, self._head_start, self._stretch):
+        for choose in (self._new_job, self._young_job, self._long_job):
             if (job := choose()) is not None:
                 return job
         # Only young jobs are left, or every long one is ahead: no debt is worth an idle worker.
         return min(self._entries, key=self._lead)
 
-    def _first_slice(self) -> T | None:
+    def _new_job(self) -> T | None:
         if self._debt >= self._largest_debt():
             return None
         new = [job for job, entry in self._entries.items() if not entry.served]
         return min((job for job in new if self._lead(job) < LONGEST_STRETCH_SECONDS), key=self._lead, default=None)
 
-    def _head_start(self) -> T | None:
+    def _young_job(self) -> T | None:
         longest_lead = self._longest_lead()
         if self._debt >= longest_lead:
             return None
-        young = (job for job, entry in self._entries.items() if entry.is_young)
+        youth = self._youth_seconds()
+        young = (job for job, entry in self._entries.items() if entry.is_young(youth))
         return next((job for job in young if self._lead(job) < longest_lead), None)
 
-    def _stretch(self) -> T | None:
+    def _long_job(self) -> T | None:
+        youth = self._youth_seconds()
         long: dict[str, list[T]] = {}
         for job, entry in self._entries.items():
-            if not entry.is_young:
+            if not entry.is_young(youth):
                 long.setdefault(entry.session, []).append(job)
         slice_seconds = self._slice_seconds()
         session = self._sessions.stretch(long, slice_seconds)
@@ -124,13 +127,22 @@ class FairQueue(Generic[T]):
 
     def _account_for(self, running: _Entry, seconds: float) -> None:
         """Young jobs run up the debt, and pay it back with the share that they leave to the long ones."""
-        long = [entry for entry in self._entries.values() if not entry.is_young]
+        youth = self._youth_seconds()
+        long = [entry for entry in self._entries.values() if not entry.is_young(youth)]
         long_share = sum(1 / len(self._jobs[entry.session]) for entry in long) / len(self._sessions)
-        if running.is_young:
+        if running.is_young(youth):
             self._debt = min(self._debt + seconds * long_share, self._largest_debt())
         else:
             a_newcomers_share = 1 / (len(self._sessions) + 1)
             self._debt = max(self._debt - seconds * max(1 - long_share, a_newcomers_share), 0)
+
+    def _youth_seconds(self) -> float:
+        """It grows by doubling, since each step costs every waiting job a switch."""
+        short = _YOUTH_SHARE * max(entry.served for entry in self._entries.values())
+        youth = _LONGEST_YOUTH_SECONDS
+        while youth > max(short, _SHORTEST_SLICE_SECONDS):
+            youth /= 2
+        return youth
 
     def _lead(self, job: T) -> float:
         return self._sessions.lead(self._entries[job].session)
@@ -139,7 +151,7 @@ class FairQueue(Generic[T]):
         return self._sessions.longest_lead(self._slice_seconds())
 
     def _largest_debt(self) -> float:
-        """Head starts may use half of it, so that some is left for first slices."""
+        """Jobs that have run may use half of it, so that some is left for first slices."""
         return 2 * self._longest_lead()
 
     def _slice_seconds(self) -> float:

@@ -41,11 +41,22 @@ def test_no_session_gets_far_ahead_of_its_share_and_none_starves(seed):
     rng = random.Random(seed)
     sessions = "abcdefghijkl"[: rng.randint(2, 12)]
     works = [agent(rng, session, 12) for session in sessions for _ in range(rng.choice([1, 1, 4]))]
-    simulation = Simulation(works).run(until=HOUR)
+    assert_is_fair(Simulation(works).run(until=HOUR), len(sessions))
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_very_old_jobs_do_not_stretch_the_bounds(seed):
+    rng = random.Random(seed)
+    gap = rng.choice([60, 300, 900])
+    works = [Work(f"long {n}", rng.uniform(0, n * gap), reply=rng.choice([16_000, ENDLESS])) for n in range(8)]
+    works += [agent(rng, session, 40) for session in "ab"]
+    assert_is_fair(Simulation(works).run(until=2 * HOUR), len(works))
+
+
+def assert_is_fair(simulation, sessions):
     assert simulation.largest_lead <= LONGEST_STRETCH_SECONDS + ONE_TURN
-    a_round = len(sessions) * (LONGEST_STRETCH_SECONDS + ONE_TURN)
-    young_jobs_debt = 2 * LONGEST_STRETCH_SECONDS
-    assert simulation.longest_wait <= a_round + young_jobs_debt
+    a_round = sessions * (LONGEST_STRETCH_SECONDS + ONE_TURN)
+    assert simulation.longest_wait <= 2 * a_round
 
 
 @pytest.mark.parametrize("count", [2, 3, 8, 12])
@@ -73,6 +84,16 @@ def test_a_short_turn_among_endless_replies_waits_for_one_slice_and_one_switch(s
     alone = turn.seconds_alone
     Simulation([*endless(8), turn]).run(until=arrives + 100)
     assert turn.ended - arrives <= alone + SLICE_SECONDS + SWITCH_SECONDS + 10 / DECODE_RATE
+
+
+@pytest.mark.parametrize("gap", [0, 300])
+@pytest.mark.parametrize("after", [0, 60, 200, 2000])
+def test_a_turn_of_two_slices_does_not_wait_for_a_round_of_endless_replies(gap, after):
+    others = [Work(f"endless {n}", n * gap, reply=ENDLESS) for n in range(8)]
+    turn = Work("short", 7 * gap + after, prompt=2000, reply=200)
+    Simulation([*others, turn]).run(until=turn.arrives + HOUR / 2)
+    first_slices = 8 * ONE_TURN
+    assert turn.ended - turn.arrives <= first_slices + LONGEST_STRETCH_SECONDS
 
 
 def test_a_short_turn_does_not_wait_for_a_long_prefill():
