@@ -84,7 +84,7 @@ class Admin:
         try:
             return self._maintain(action, arguments)
         finally:  # last, or a request in between could bring it back from the store
-            self._loaded().worker.drop_live_cache()
+            self._loaded().worker.drop_live_cache(session)
 
     def _maintain(self, action: str, arguments: list[Any]) -> Json:
         with self._maintaining:

@@ -59,7 +59,8 @@ def _fill(start: Start, job: Job, parts: Parts, left: Left) -> bool:
     """Returns whether the cache now holds the start of the job's tokens."""
     found = parts.store.find(job.lease, job.cached_as)
     start.known = found.known
-    if left.leads_to(job.cached_as) and left.cache.position >= found.position:
+    can_be_saved = left.cache.lossy <= found.known  # dequantised KV is never stored again
+    if left.leads_to(job.cached_as) and left.cache.position >= found.position and can_be_saved:
         start.origin = "memory"
         return True
     while found.position:

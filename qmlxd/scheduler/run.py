@@ -1,4 +1,4 @@
-"""One stretch of a job on the device: restore, prefill, decode, checkpoint. It runs on the worker's thread.
+"""A job on the device, until it ends or gives way: restore, prefill, decode, checkpoint. On the worker's thread.
 
 A run owns its cache. `leave_cache` hands it on as the live cache, and `free_cache` frees it.
 """

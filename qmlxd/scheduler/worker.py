@@ -81,9 +81,12 @@ class Worker:
                 self._refuse_chores(self._closed)
         return answer
 
-    def drop_live_cache(self) -> None:
-        """Give back all memory that holds a conversation. While there are jobs, that happens between two runs."""
+    def drop_live_cache(self, session: str | None) -> None:
+        """Give back the memory that may hold this session, or with None any. A running job gives way for that."""
         with self._changed:
+            running = [job.progress.session for job in self._queue if job.state is State.RUNNING]
+            if running and session not in (None, *running):
+                return  # the cache is another session's by now
             is_idle = not self._queue
             dropped = self.call(self._parts.engine.release)
         if is_idle:

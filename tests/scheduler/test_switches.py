@@ -11,6 +11,7 @@ from qmlxd.engine.restoring import Restoring
 from qmlxd.store.disk.record import RecordFile
 from tests.engine.test_families import FAMILIES, build
 from tests.support import TAIL, EagerToDraft, Local, ask, distance, prose, system, user, wait_until
+from tools.bench.turns import ENDLESS
 from tools.process import Daemon
 
 SHORT = {"max_tokens": 12}
@@ -247,3 +248,24 @@ def test_cache_clear_drops_the_live_cache(model, tmp_path, which):
         assert daemon.ctl("cache", "clear", "--yes", *which).returncode == 0
         assert daemon.admin("status")["memory"]["active_bytes"] < holding - 3000 * 512
         assert ask(daemon, next_turn(messages, reply), "lone").cached == 0
+
+
+@pytest.mark.parametrize(("cleared", "pauses"), [("other", 0), ("busy", 1), (None, 1)])
+def test_a_reply_gives_up_its_cache_only_when_its_own_session_is_cleared(local, cleared, pauses):
+    pending = local.submit([user("Go on.")], "busy", **ENDLESS)
+    wait_until(lambda: pending.progress.generated)
+    local.service.worker.drop_live_cache(cleared)
+    wait_until(lambda: not local.service.worker._chores)
+    assert pending.progress.pauses == pauses
+
+
+def test_a_quantised_live_cache_whose_records_are_gone_is_not_gone_on_from(model, tmp_path):
+    messages = [user(prose(300) + " CUE_DONE")]
+    with Local(model, tmp_path, kv_precision="int8") as service:
+        reply = service.ask(messages)
+        service.settle()
+        reply = service.ask(messages := next_turn(messages, reply))
+        service.remove_records(lambda meta: True)
+        reply = service.ask(messages := next_turn(messages, reply))
+        service.settle()
+        assert service.ask(next_turn(messages, reply)).computed < 40

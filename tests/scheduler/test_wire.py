@@ -107,7 +107,7 @@ def test_every_command_crosses_the_wire_and_no_reply_changes(model, tmp_path, co
         assert service.service.check_restore()["equal"]
         assert service.service.memory().active_bytes > 0
         assert service.ask([*messages, first.message, user("CUE_DONE")]).progress.rejects == 1
-        service.service.worker.drop_live_cache()
+        service.service.worker.drop_live_cache(None)
     assert wire.used == COMMANDS
 
 

@@ -14,8 +14,9 @@ from tools.bench.serving import NO_DRAFTS, ours
 from tools.process import wait_until
 from tools.replay import user
 
+_FORTY_WORDS = {str(token): 100 for token in range(1000, 1040)}
 # Each token is one of forty words, at random: the reply neither ends nor loops.
-ENDLESS = {"max_tokens": 100_000, "temperature": 30, "top_k": 40, "logit_bias": dict.fromkeys(range(1000, 1040), 100)}
+ENDLESS = {"max_tokens": 100_000, "temperature": 30, "top_k": 40, "logit_bias": _FORTY_WORDS}
 
 
 @contextmanager

@@ -161,10 +161,12 @@ class Backlog:
     def _state_to_make_room(self) -> Record | None:
         """A pause is needless once its job goes on, so it is the last to be written.
 
-        Paused jobs take turns, so a later pause waits longer. But the very last has often given way to a short turn.
+        Paused jobs take turns, so a later pause waits longer. But the very last has often given way to a short turn,
+        so the one before it is chosen.
         """
         lasting = [state for state in self._states if state.meta.kind != "pause"]
-        return next(iter(lasting or list(self._states)[-2:]), None)
+        last_two = list(self._states)[-2:]
+        return next(iter(lasting or last_two), None)
 
     def _is_queued_as_it_is(self, record: Record) -> bool:
         payload = self.queued(record)
