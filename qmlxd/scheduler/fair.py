@@ -23,7 +23,7 @@ from qmlxd.scheduler.shares import LONGEST_STRETCH_SECONDS, Shares
 T = TypeVar("T", bound=Hashable)
 
 _SWITCHES_A_SLICE = 20
-_SHORTEST_SLICE_SECONDS = 0.4
+_SHORTEST_SLICE_SECONDS = 0.25
 _LONGEST_SLICE_SECONDS = 30
 _YOUTH_SHARE = 1 / 4  # of the most that an open job has had: beside that one, a job is still short
 _LONGEST_YOUTH_SECONDS = LONGEST_STRETCH_SECONDS / 2

@@ -148,7 +148,8 @@ def test_a_session_cannot_shed_its_lead_by_leaving():
 
 
 @pytest.mark.parametrize(
-    ("switch_seconds", "chunk_seconds", "seconds"), [(0, 0, 0.4), (0.5, 0, 10), (0.1, 5, 5), (600, 0, 30), (0, 600, 30)]
+    ("switch_seconds", "chunk_seconds", "seconds"),
+    [(0, 0, 0.25), (0.5, 0, 10), (0.1, 5, 5), (600, 0, 30), (0, 600, 30)],
 )
 def test_a_slice_outweighs_a_switch_but_keeps_nobody_waiting_for_long(switch_seconds, chunk_seconds, seconds):
     assert time_slice(switch_seconds, chunk_seconds) == seconds
