@@ -154,6 +154,7 @@ class Local:
             if isinstance(seen[-1], Failed):
                 raise seen[-1].error
             reply = result(adapter.whole(merged(seen)))
+            reply.job = job
             reply.progress = job.progress
             reply.ids = job.tokens.tolist()
             return reply

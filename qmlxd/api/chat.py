@@ -57,8 +57,8 @@ class _Message(Struct):
 
     def translate(self, index: int) -> Message:
         role = _ROLES.get(self.role, "tool")
-        text = protocol.text_of(self.content, system=role == "system")
-        message = Message(role, text, call_id=self.tool_call_id or "", index=index)
+        message = protocol.message_of(role, protocol.pieces_of(self.content), index)
+        message.call_id = self.tool_call_id or ""
         if role == "assistant":
             message.reasoning = self._reasoning()
             message.calls = [

@@ -91,6 +91,7 @@ class Generate:
     async def read(self, http: HttpRequest) -> Adapter:
         adapter, is_large = await self._bodies.read(http, partial(self._translate, http.scope["path"]))
         adapter.request.large = is_large
+        adapter.request.session = body.session_name(http.headers, adapter.request.session)
         return adapter
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -106,7 +107,6 @@ class Generate:
         arrived = time.monotonic()
         inbox = _Inbox()
         adapter = await self.read(http)
-        adapter.request.session = body.session_name(http.headers, adapter.request.session)
         request_id = without_secret(adapter.id)
         adapter.accepted = await self._backend.submit(adapter.request, request_id, arrived, inbox.put)
         try:

@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from qmlxd.api import protocol
 from qmlxd.api.body import too_large
-from qmlxd.api.protocol import Part
+from qmlxd.api.protocol import Part, Piece
 from qmlxd.core import jsontext
 from qmlxd.core.request import Call, Json, Message, Tool
 
@@ -53,8 +53,8 @@ class BlockReader:
                 self.tools[tool.name] = _translate(tool, bool(tool.defer_loading))
 
     def system(self, content: str | list[Block] | None) -> Message:
-        texts = [_without_billing(self._text(block, "system")) for block in blocks_of(content)]
-        return Message("system", protocol.join(texts, system=True))
+        pieces = [_piece(block, _without_billing(self._text(block, "system"))) for block in blocks_of(content)]
+        return protocol.message_of("system", pieces, None)
 
     def messages(
         self, role: Literal["user", "assistant", "system", "developer"], content: str | list[Block] | None, index: int
@@ -62,22 +62,27 @@ class BlockReader:
         """Each tool result is a message, before the one that holds the rest."""
         place = f"messages[{index}].content"
         blocks = blocks_of(content)
-        rest = Message("system" if role == "developer" else role, index=index)
+        calls = []
         results = []
-        texts = []
+        pieces = []
         for block in blocks:
             if block.type == "tool_use" and role == "assistant":
-                rest.calls.append(Call(block.id or "", block.name or "", jsontext.arguments(block.input)))
+                calls.append(Call(block.id or "", block.name or "", jsontext.arguments(block.input)))
             elif block.type == "tool_result":
-                text = self._inner_text(block.content, place)
-                results.append(Message("tool", text, call_id=block.tool_use_id or "", index=index))
+                results.append(self._result(block, place, index))
             else:
-                texts.append(self._text(block, place))
+                pieces.append(_piece(block, self._text(block, place)))
+        rest = protocol.message_of("system" if role == "developer" else role, pieces, index)
         rest.reasoning = protocol.join([block.thinking or "" for block in blocks])
-        rest.text = protocol.join(texts, system=rest.role == "system")
+        rest.calls = calls
         if results and not rest.text:
             return results
         return [*results, rest]
+
+    def _result(self, block: Block, place: str, index: int) -> Message:
+        result = protocol.message_of("tool", [_piece(block, self._inner_text(block.content, place))], index)
+        result.call_id = block.tool_use_id or ""
+        return result
 
     def _inner_text(self, content: Any, place: str) -> str:
         if isinstance(content, str):
@@ -120,6 +125,10 @@ class BlockReader:
         tool = _translate(wire, deferred=True)
         self.tools.setdefault(tool.name, tool)
         return jsontext.dumps(tool.spec())
+
+
+def _piece(block: Block, text: str) -> Piece:
+    return Piece(text, marked=bool(block.cache_control))
 
 
 def _is_run_by_the_client(tool: WireTool) -> bool:

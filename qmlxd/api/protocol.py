@@ -8,7 +8,6 @@ import secrets
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
-from itertools import pairwise
 from typing import Annotated, Any, ClassVar, NamedTuple, TypeVar
 
 import msgspec
@@ -18,7 +17,7 @@ from qmlxd.api import output_shape
 from qmlxd.api.backend import Accepted
 from qmlxd.core.errors import RequestError, refuse
 from qmlxd.core.events import Event, Logprob
-from qmlxd.core.request import Json, Request, Sampling, Thinking
+from qmlxd.core.request import Json, Message, PartEnd, Request, Role, Sampling, Thinking
 
 T = TypeVar("T")
 NO_LIMIT = -1
@@ -29,6 +28,7 @@ Stops = Annotated[list[Stop], Meta(max_length=256)]
 _Penalty = Annotated[float, Meta(ge=-2, le=2)]
 _NOT_YET_ACCEPTED = Accepted(prompt_tokens=0, reasoning_first=False, cached=lambda: 0, sampling=Sampling(), session="")
 _ERRORS = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_LONG_PART_CHARACTERS = 2000
 _LOWEST_LOGPROB = -9999.0  # JSON has no infinity
 
 
@@ -220,6 +220,7 @@ class Part(Struct):
     type: str = "text"
     text: str | None = None
     refusal: str | None = None
+    cache_control: Any = None
 
     def as_text(self) -> str:
         if self.text is not None or self.refusal is not None:
@@ -238,24 +239,49 @@ class Part(Struct):
 Content = str | list[Part | str] | None
 
 
+class Piece(NamedTuple):
+    """A part, as text."""
+
+    text: str
+    marked: bool = False  # with `cache_control`
+
+
 def text_of(content: Content, system: bool = False) -> str:
+    return join([piece.text for piece in pieces_of(content)], system)
+
+
+def pieces_of(content: Content) -> list[Piece]:
     if not isinstance(content, list):
-        return content or ""
-    texts = [part if isinstance(part, str) else part.as_text() for part in content]
-    return join(texts, system)
+        return [Piece(content or "")]
+    return [
+        Piece(part) if isinstance(part, str) else Piece(part.as_text(), bool(part.cache_control)) for part in content
+    ]
+
+
+def message_of(role: Role, pieces: list[Piece], index: int | None) -> Message:
+    message = Message(role, index=index)
+    texts: list[str] = []
+    length = 0
+    for text, marked in pieces:
+        if text:
+            gap = _between(texts[-1], text, role == "system") if texts else ""
+            texts += [gap, text]
+            length += len(gap) + len(text)
+        if length and (marked or len(text) >= _LONG_PART_CHARACTERS):
+            message.part_ends.append(PartEnd(length, marked))
+    message.text = "".join(texts)
+    return message
 
 
 def join(texts: list[str], system: bool = False) -> str:
+    return message_of("system" if system else "user", list(map(Piece, texts)), None).text
+
+
+def _between(before: str, text: str, system: bool) -> str:
     """System blocks are paragraphs, whose order may change. Other blocks get a newline only where words would touch."""
-    texts = [text for text in texts if text]
     if system:
-        return "\n\n".join(texts)
-    pieces = texts[:1]
-    for before, text in pairwise(texts):
-        if not (before[-1].isspace() or text[0].isspace()):
-            pieces.append("\n")
-        pieces.append(text)
-    return "".join(pieces)
+        return "\n\n"
+    return "" if before[-1].isspace() or text[0].isspace() else "\n"
 
 
 def new_id(prefix: str) -> str:

@@ -155,8 +155,7 @@ def _message(item: _Item, toolbox: Toolbox) -> Message | None:
             if message.role is None:
                 raise RequestError(f"`{item.place}` has no `role`", param=item.place)
             role: Role = "user" if message.role == "user" else "system"
-            text = protocol.text_of(message.content or message.text, system=role == "system")
-            return Message(role, text, index=item.index)
+            return protocol.message_of(role, protocol.pieces_of(message.content or message.text), item.index)
         case "agent_message" if item.fields.get("content"):
             return Message("user", _addressed(item.read(_AgentMessage)), index=item.index)
         case "additional_tools":

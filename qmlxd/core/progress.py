@@ -15,6 +15,14 @@ from qmlxd.core.status import Phase
 Origin = Literal["memory", "disk"]  # the live cache, or a checkpoint
 DraftSource = Literal["lookup", "mtp"]  # what a grammar forces or a client predicts is looked up too
 Cause = Literal["new", "diverged", "evicted", "corrupt", "no state there", "other model"]
+Changed = Literal["system text", "tools", "effort", "order", "reply"]
+NotKept = Literal[
+    "computing it again is cheap",
+    "the change is large",
+    "notes have piled up",
+    "system text was only removed",
+    "the reply would have too little room",
+]
 
 
 class Miss(Struct):
@@ -29,6 +37,15 @@ class Miss(Struct):
     before: str = ""
     old: str | None = None  # the text that the cache holds from `position` on
     new: str = ""
+
+
+class Kept(Struct):
+    """How a prompt differs from the one that was sent, so that it could go on from its conversation's last."""
+
+    changed: list[Changed]  # what the client changed at this turn; it may be nothing
+    notes: int  # how many stand in the prompt
+    note: str  # this turn's
+    otherwise_reused: int | None  # how far the cache would have got with this turn's changes as they were sent
 
 
 @dataclass
@@ -67,12 +84,20 @@ class Progress:
     decode_seconds: float = 0
     ttft: float | None = None
     miss: Miss | None = None
+    kept: Kept | None = None
+    not_kept: NotKept | None = None  # why a changed head was computed again
     finish: str | None = None
     _waiting_since: float = field(default_factory=time.monotonic)
 
     @property
     def computed(self) -> int:
         return self.position - self.reused
+
+    @property
+    def saved_by_keeping(self) -> int:
+        if not self.kept or self.kept.otherwise_reused is None:
+            return 0
+        return max(self.reused - self.kept.otherwise_reused, 0)
 
     @property
     def device_seconds(self) -> float:

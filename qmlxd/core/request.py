@@ -15,6 +15,13 @@ class Call(Struct):
     arguments: Json
 
 
+class PartEnd(Struct):
+    """The end of a piece of content that is long, or that the client has asked us to cache."""
+
+    offset: int  # in its message's text
+    marked: bool
+
+
 class Message(Struct):
     role: Role
     text: str = ""
@@ -22,6 +29,7 @@ class Message(Struct):
     calls: list[Call] = []
     call_id: str = ""
     index: int | None = None  # its place in the client's list; None for a top-level system field
+    part_ends: list[PartEnd] = []
 
 
 class Tool(Struct):

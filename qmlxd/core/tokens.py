@@ -13,6 +13,10 @@ def are_private(tokens: Tokens) -> bool:
     return bool(len(tokens) and tokens[0] >= PRIVATE)
 
 
+def begins_with(tokens: Tokens, start: Tokens) -> bool:
+    return tokens[: len(start)].tobytes() == start.tobytes()
+
+
 def common_length(one: Tokens, other: Tokens) -> int:
     """How many tokens both begin with."""
     length = min(len(one), len(other))

@@ -19,6 +19,14 @@ _CHART_ROWS = 4
 _STEPS_IN_A_ROW = len(_BARS) - 1
 _PROGRESS_COLUMNS = 20
 _QUEUE_ROWS = 5
+_NOTE_CHARACTERS = 1000
+_CHANGES = {
+    "system text": "its system text",
+    "tools": "its tools",
+    "effort": "the effort",
+    "order": "the order of keys or paragraphs",
+    "reply": "the spelling of our reply",
+}
 _CAUSES = {
     "new": "No earlier prompt went on like this one.",
     "diverged": "The client changed something that it had sent before.",
@@ -195,8 +203,10 @@ def sessions(report: Json) -> RenderableType:
 
 def why(report: Json) -> RenderableType:
     request = report["request"]
+    last_kept = report.get("last_kept")
     if not request:
-        return "No request has missed since the daemon started."
+        nothing = "No request has missed since the daemon started."
+        return Group(nothing, _fields([("Last kept", _last_kept(last_kept))])) if last_kept else nothing
     rows: list[Field] = [("Request", request["id"]), ("Session", request["session"])]
     if report["miss"]:
         rows += _miss(report["miss"], request)
@@ -205,10 +215,37 @@ def why(report: Json) -> RenderableType:
     else:
         tokens = f"{request['reused_tokens']:,} tokens restored, {request['computed_tokens']:,} computed"
         rows.append(("Cause", f"No miss: {tokens}."))
+    if report.get("not_kept"):
+        rows.append(("Not kept", f"The prompt is as it was sent, because {report['not_kept']}."))
+    if report.get("kept"):
+        rows += _kept(report["kept"])
     rows.append(("Time", _time_by_phase(request)))
     if report.get("costliest"):
         rows.append(("Costliest", _costliest(report["costliest"], request)))
+    if last_kept and last_kept["request"]["id"] != request["id"]:
+        rows.append(("Last kept", _last_kept(last_kept)))
     return _fields(rows)
+
+
+def _kept(kept: Json) -> list[Field]:
+    rows: list[Field] = [("Kept", f"It goes on from the conversation's last prompt. {_what_was_kept(kept)}")]
+    if kept["notes"]:
+        rows.append(("Notes", f"{kept['notes']} in the prompt. The model still sees the first head."))
+    if kept["note"]:
+        lines = kept["note"][:_NOTE_CHARACTERS].splitlines()
+        rows.append(("New note", Group(*(plain(line, "green") for line in lines))))
+    return rows
+
+
+def _what_was_kept(kept: Json) -> str:
+    if not kept["changed"]:
+        return "The client changed nothing more at this turn."
+    changes = " and ".join(_CHANGES[each] for each in kept["changed"])
+    return f"The client changed {changes}; {kept['saved_tokens']:,} tokens were saved."
+
+
+def _last_kept(report: Json) -> RenderableType:
+    return Group(plain(_what_was_kept(report["kept"])), plain(f"qmlxctl why {report['request']['id']}", "bold"))
 
 
 def _miss(miss: Json, request: Json) -> list[Field]:

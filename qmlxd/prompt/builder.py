@@ -5,7 +5,6 @@ Prompts are built on the threads that prepare requests, several at once. A build
 
 import inspect
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
 
@@ -18,61 +17,14 @@ from qmlxd.core.errors import RequestError, refuse, too_long
 from qmlxd.core.request import Call, Json, Message, Request
 from qmlxd.core.tokens import Tokens, common_length
 from qmlxd.prompt import history, oversize
+from qmlxd.prompt.prompt import CUT_HERE, Prompt, Source
 from qmlxd.prompt.template import Rendering, Template
-from qmlxd.prompt.vocabulary import AS_TEXT, AS_TOKEN, Vocabulary
+from qmlxd.prompt.vocabulary import Vocabulary
 from qmlxd.settings.settings import Settings
 
 log = structlog.get_logger()
-_CUT_HERE = "\udc02"  # marks the end of a message that is continued
-_LONGEST_GAP = 2**16  # characters that a template may put between two pieces of the conversation
 _RAW_LINEAGE_TOKENS = 256
 _RESERVED = {"messages", "conversations", "self"}
-
-
-@dataclass
-class Prompt:
-    tokens: Tokens
-    tail: int  # where the generation tail starts
-    lineage: str
-    order: str = ""  # of the system paragraphs
-    prefixes: list[int] = field(default_factory=list)  # the ends of the tools and of the system text
-    tools_end: int = 0
-    thinking_off: bool = False
-    in_reasoning: bool = False  # it ends inside a think block
-    may_think: bool = False  # the model may open one itself
-    continued: bool = False  # the reply goes on from text in the prompt
-    fleeting: bool = False  # the next user message will change how this turn's replies render
-    text: str = ""
-    messages: list[Message] = field(default_factory=list)
-    echo: Callable[[Message], Tokens] | None = None  # what will stand from `tail` on when a reply comes back
-
-    def locate(self, rest: str) -> Message | None:
-        """The message in which the prompt's last characters, `rest`, begin."""
-        text = self.text.replace(AS_TEXT, "").replace(AS_TOKEN, "")
-        offset = len(text) - len(rest)
-        searched_from = len(text)
-        found = None
-        for message in reversed(self.messages):  # from the end, where no tool's text can be taken for a message
-            for part in reversed(_texts_of(message)):
-                earliest = max(searched_from - len(part) - _LONGEST_GAP, 0)
-                start = text.rfind(part, earliest, searched_from)
-                if start < 0:
-                    continue
-                if found and start + len(part) < offset:
-                    return found
-                searched_from = start
-                found = message
-        return found
-
-
-def _texts_of(message: Message) -> list[str]:
-    """What a template shows of a message, in order."""
-    texts = [message.reasoning, message.text]
-    for call in message.calls:
-        texts.append(call.name)
-        texts += map(str, call.arguments.values())
-    stripped = [text.strip() for text in texts]
-    return [text for text in stripped if text]
 
 
 class _System(NamedTuple):
@@ -89,21 +41,21 @@ class Builder:
         self.template = template
         self.keep = settings.reasoning_history == "keep"
         self.append_only = bool(template and template.append_only(self.keep))
-        self._dialect = dialect
-        self._settings = settings
+        self.dialect = dialect
+        self.settings = settings
         self._reserved = set(_RESERVED)
         if template:
             self._reserved.update(inspect.signature(template.call).parameters)
 
     def build(self, request: Request, limit: int, known_orders: Callable[[str], list[str]]) -> Prompt:
-        """Raises the overflow error for a prompt of more than `limit` tokens."""
+        """As it was sent. Raises the overflow error for a prompt of more than `limit` tokens."""
+        return within(limit, self.build_roughly_within(request, limit, known_orders))
+
+    def build_roughly_within(self, request: Request, limit: int, known_orders: Callable[[str], list[str]]) -> Prompt:
+        """Raises the overflow error only for a prompt that is far too long."""
         if request.raw is not None:
-            prompt = self._raw(request.raw, limit)
-        else:
-            prompt = self._conversation(request, limit, known_orders)
-        if len(prompt.tokens) > limit:
-            raise too_long(len(prompt.tokens), limit)
-        return prompt
+            return self._raw(request.raw, limit)
+        return self._conversation(request, limit, known_orders)
 
     def _conversation(self, request: Request, limit: int, known_orders: Callable[[str], list[str]]) -> Prompt:
         template = self.template
@@ -117,12 +69,24 @@ class Builder:
         system = self._system(leading, messages, known_orders)
         options = self._options(request, template)
         rendering = Rendering(template, options, keep=options.get("preserve_thinking") is True)
-        tools = self.vocabulary.escape([tool.spec() for tool in shown])
+        specs = [tool.spec() for tool in shown]
+        tools = self.vocabulary.escape(specs)
         lead = [self._message(Message("system", system.text))] if system.text else []
         if request.continue_last:
             messages = _without_empty_reply(messages)
         continued = _continues_last(request, messages)
-        text = self._text(rendering, lead + self._messages(messages), tools, continued)
+        source = Source(
+            rendering=rendering,
+            system=system.text,
+            effort=_effort_of(options),
+            shown_tools=specs if template.shows_tools else [],
+            messages=messages,
+            lead=lead,
+            tools=tools,
+            turns=self._messages(messages),
+            continued=continued,
+        )
+        text = source.text(source.turns)
         oversize.check_text(self.vocabulary, text, limit)
 
         tokens = self.vocabulary.encode(text)
@@ -141,17 +105,18 @@ class Builder:
             fleeting=ends_with_user and not self.append_only,
             text=text,
             messages=leading + messages,
+            source=source,
         )
         if not continued:
             self._note_thinking(prompt, rendering.generation_prompt)
-            prompt.echo = partial(self._echo, rendering, tail=tokens[tail:])
+            prompt.echo = partial(self._echo, rendering)
         return prompt
 
     def _tidied(self, request: Request) -> tuple[list[Message], list[Message]]:
         """The leading system messages, and the rest."""
         leading, rest = history.split_system(request.messages)
-        start = self._dialect.think_start
-        end = self._dialect.think_end
+        start = self.dialect.think_start
+        end = self.dialect.think_end
         return leading, [history.lift_reasoning(message, start, end) for message in rest]
 
     def _system(
@@ -161,19 +126,12 @@ class Builder:
         paragraphs = history.Paragraphs.of(text)
         lineage = history.lineage(paragraphs, messages)
         has_replies = any(message.role == "assistant" for message in messages)
-        if self._settings.keep_system_order and has_replies:
+        if self.settings.keep_system_order and has_replies:
             known = paragraphs.as_known(known_orders(lineage))
             if known is not paragraphs:
                 log.info("system paragraphs came in another order; the earlier order is kept", lineage=lineage)
                 return _System(known.text(), known.layout(), lineage)
         return _System(text, paragraphs.layout(), lineage)
-
-    def _text(self, rendering: Rendering, turns: list[Json], tools: list[Json], continued: bool) -> str:
-        """Up to where the model goes on: after the generation prompt, or in the last turn if that is continued."""
-        if continued:
-            turns[-1]["content"] += _CUT_HERE
-        text, _, _ = rendering.text(turns, tools).partition(_CUT_HERE)
-        return text
 
     def _prefixes(self, tokens: Tokens, rendering: Rendering, lead: list[Json], tools: list[Json]) -> list[int]:
         """A prefix ends where the prompt stops agreeing with one that has other text after it."""
@@ -189,10 +147,10 @@ class Builder:
 
     def _note_thinking(self, prompt: Prompt, generation: str) -> None:
         """A generation prompt may open a think block, hold an empty one, or leave it to the model."""
-        if not self._dialect.think_start:
+        if not self.dialect.think_start:
             return
-        prompt.in_reasoning = prompt.text.rstrip().endswith(self._dialect.think_start)
-        prompt.may_think = not prompt.in_reasoning and self._dialect.think_end not in generation
+        prompt.in_reasoning = prompt.text.rstrip().endswith(self.dialect.think_start)
+        prompt.may_think = not prompt.in_reasoning and self.dialect.think_end not in generation
 
     def _raw(self, raw: str | list[int], limit: int) -> Prompt:
         if isinstance(raw, str):
@@ -231,12 +189,12 @@ class Builder:
             return asked_effort not in ("none", "off")
         if request.thinking.enabled is not None:
             return request.thinking.enabled
-        if self._settings.default_thinking != "auto":
-            return self._settings.default_thinking != "off"
+        if self.settings.default_thinking != "auto":
+            return self.settings.default_thinking != "off"
         return request.thinking.unasked
 
     def _default_effort(self) -> str | None:
-        default = self._settings.default_thinking
+        default = self.settings.default_thinking
         return None if default in ("auto", "on", "off") else default
 
     def _messages(self, messages: list[Message]) -> list[Json]:
@@ -268,16 +226,29 @@ class Builder:
             return len(tokens) - len(tail)
         return len(tokens) - 1
 
-    def _echo(self, rendering: Rendering, reply: Message, tail: Tokens) -> Tokens:
-        """Renders the reply in a short conversation, which costs the same at any context length."""
+    def _echo(self, rendering: Rendering, reply: Message) -> str:
+        """Up to the next message's text. A short conversation does, and costs the same at any context length."""
         first = self._message(Message("user", "?"))
-        results = [Message("tool", "?", call_id=call.id) for call in reply.calls] or [Message("user", "?")]
+        results = [Message("tool", CUT_HERE, call_id=call.id) for call in reply.calls] or [Message("user", CUT_HERE)]
         try:
-            before = self.vocabulary.encode(rendering.text([first], None))
-            after = self.vocabulary.encode(rendering.text([first, *self._messages([reply, *results])], None))
+            before = rendering.text([first], None).removesuffix(rendering.generation_prompt)
+            after = rendering.text([first, *self._messages([reply, *results])], None)
         except RequestError:
-            return tail[:0]
-        return after[len(before) - len(tail) :]
+            return ""
+        text, _, _ = after[len(before) :].partition(CUT_HERE)
+        return text
+
+
+def _effort_of(options: Json) -> str:
+    if options.get("enable_thinking") is False:
+        return "none"
+    return str(options.get("reasoning_effort", "the default"))
+
+
+def within(limit: int, prompt: Prompt) -> Prompt:
+    if len(prompt.tokens) > limit:
+        raise too_long(len(prompt.tokens), limit)
+    return prompt
 
 
 def _without_empty_reply(messages: list[Message]) -> list[Message]:

@@ -72,6 +72,9 @@ class Paragraphs(NamedTuple):
     def text(self) -> str:
         return "".join(before + self.texts[place] for before, place in self.order) + self.end
 
+    def in_order(self) -> list[str]:
+        return [self.texts[place] for place in self._places()]
+
     def layout(self) -> str:
         """The order, for a record. It holds none of the text."""
         if len(self.texts) <= 1:

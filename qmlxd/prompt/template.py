@@ -12,6 +12,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from enum import Enum, auto
 from functools import cached_property
+from typing import NamedTuple
 
 from qmlxd.core.dialect import Dialect
 from qmlxd.core.errors import RequestError, one_line
@@ -29,6 +30,9 @@ _RESULT: Json = {"role": "tool", "content": "z", "tool_call_id": "call00001"}
 _LOOP: list[Json] = [_ANSWER | {"tool_calls": [_CALL]}, _RESULT]
 _TOOLS = [{"type": "function", "function": {"name": "f", "description": "d", "parameters": {"properties": {}}}}]
 
+_THINKING_OPTIONS = ("enable_thinking", "reasoning_effort")
+_PIECE = re.compile(r"<[^<>\s]*>|\w+|.", re.DOTALL)
+
 
 class _Part(Enum):
     CALL = auto()
@@ -41,11 +45,12 @@ class Template:
 
     def __init__(self, render: Callable[..., str], source: str, dialect: Dialect) -> None:
         self.call = render
+        self.source = source
         self.write_calls = call_text.writer_for(dialect)
         self.no_tools: list[Json] | None = None
-        if not self._try([_USER]):  # Hermes' loops over its tools, whether or not there are any
+        if not self.try_render([_USER]):  # Hermes' loops over its tools, whether or not there are any
             self.no_tools = []
-        self.takes_system = _SYSTEM_TEXT in self._try([_SYSTEM, _USER])
+        self.takes_system = _SYSTEM_TEXT in self.try_render([_SYSTEM, _USER])
         self.takes_late_system = self._takes_late_system()
         self.shows_tools = self._shows_tools()
         self._drops_with_tools = self._dropped(_TOOLS)
@@ -55,12 +60,12 @@ class Template:
         self.quiet_options = self._quiet_options()
 
     def _takes_late_system(self) -> bool:
-        _, _, after_the_answer = self._try([_USER, _ANSWER, _SYSTEM, _USER]).partition("answer")
+        _, _, after_the_answer = self.try_render([_USER, _ANSWER, _SYSTEM, _USER]).partition("answer")
         return after_the_answer.count(_SYSTEM_TEXT) == 1
 
     def _shows_tools(self) -> bool:
-        with_tools = self._try([_USER], _TOOLS)
-        return bool(with_tools) and with_tools != self._try([_USER])
+        with_tools = self.try_render([_USER], _TOOLS)
+        return bool(with_tools) and with_tools != self.try_render([_USER])
 
     def _efforts(self, source: str) -> list[str]:
         """The levels of `reasoning_effort` that it accepts."""
@@ -68,7 +73,7 @@ class Template:
             return []
         named = [level for level in EFFORTS if re.search(f"['\"]{level}['\"]", source)]
         levels = named if len(named) > 1 else ["low", "medium", "high"]
-        return [level for level in levels if self._try([_USER], reasoning_effort=level)]
+        return [level for level in levels if self.try_render([_USER], reasoning_effort=level)]
 
     def _dropped(self, tools: list[Json] | None) -> set[_Part]:
         """The parts of a tool loop that the template leaves out without a word."""
@@ -77,7 +82,7 @@ class Template:
         dropped = set()
         for part, text in ((_Part.CALL, ""), (_Part.CALL_BESIDE_TEXT, "answer")):
             turn = _ANSWER | {"content": text, "tool_calls": [call]}
-            rendered = self._try([_USER, turn, result, _ANSWER, _LATER_USER], tools)
+            rendered = self.try_render([_USER, turn, result, _ANSWER, _LATER_USER], tools)
             if rendered and "ARGUMENT" not in rendered:
                 dropped.add(part)
             if rendered and "RESULT" not in rendered:
@@ -102,12 +107,12 @@ class Template:
         choices.append({"enable_thinking": False})
 
         def length_with(options: Json) -> float:
-            rendered = self._try([_SYSTEM, _USER], **options)
+            rendered = self.try_render([_SYSTEM, _USER], **options)
             return len(rendered) if rendered else math.inf
 
         return min(choices, key=length_with)
 
-    def _try(self, messages: list[Json], tools: list[Json] | None = None, **options: object) -> str:
+    def try_render(self, messages: list[Json], tools: list[Json] | None = None, /, **options: object) -> str:
         """Empty if the template refuses."""
         try:
             return Rendering(self, options, keep=False).whole(messages, tools, generation=False)
@@ -153,6 +158,13 @@ class Template:
         return min(levels, key=lambda level: abs(EFFORTS.index(level) - wanted), default=None)
 
 
+class Sample(NamedTuple):
+    """What a template makes of a fixed conversation, under one request's options."""
+
+    frame: str  # what it writes before the first user message, around the system text
+    style: list[object]  # while this stays the same, so does the rendering of any history
+
+
 class Rendering:
     """A template with one request's options."""
 
@@ -170,6 +182,22 @@ class Rendering:
             with suppress(RequestError):  # some refuse parallel calls, or a result with no call
                 return self._text(complete, tools)
         return self._text([_calls_as_text(message) for message in messages], tools)
+
+    def sample(self) -> Sample:
+        lead = [_SYSTEM] if self._template.takes_system else []
+        rendered = self._template.try_render([*lead, _USER, _ANSWER, _LATER_USER], **self._options)
+        frame, _, history = rendered.partition(_USER["content"])
+        options = {name: value for name, value in self._options.items() if name not in _THINKING_OPTIONS}
+        # As text, since an option may hold what JSON cannot.
+        style = [self._template.source, ascii(history), ascii(sorted(options.items())), self._keep]
+        return Sample(frame.replace(_SYSTEM_TEXT, ""), style)
+
+    def tools_text(self, tools: list[Json], with_instructions: bool) -> str:
+        """What these tools add to a prompt that has others, or `with_instructions` to one that has none."""
+        others = [] if with_instructions else _TOOLS
+        before = self.text([_SYSTEM, _USER], others)
+        after = self.text([_SYSTEM, _USER], [*others, *tools])
+        return _inserted(before, after).strip().removeprefix(",").strip()
 
     def _text(self, messages: list[Json], tools: list[Json] | None) -> str:
         if self._template.in_runs:
@@ -256,6 +284,20 @@ class Rendering:
         if len(turns) == first or turns[first]["role"] != "user":
             turns.insert(first, {"role": "user", "content": ""})
         return turns
+
+
+def _inserted(before: str, after: str) -> str:
+    """What stands between the start and the end that both texts share. No tag or word is cut."""
+    old = _PIECE.findall(before)
+    new = _PIECE.findall(after)
+    start = _shared(old, new)
+    end = _shared(old[start:][::-1], new[start:][::-1])
+    return "".join(new[start : len(new) - end])
+
+
+def _shared(one: list[str], other: list[str]) -> int:
+    differences = (place for place, (ours, theirs) in enumerate(zip(one, other, strict=False)) if ours != theirs)
+    return next(differences, min(len(one), len(other)))
 
 
 def _last_with_user(runs: list[list[Json]]) -> int:

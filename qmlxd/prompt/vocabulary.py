@@ -34,6 +34,10 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE}
 _BYTE_OF |= {chr(256 + place): byte for place, byte in enumerate(_UNPRINTABLE)}
 
 
+def unescaped(text: str) -> str:
+    return text.replace(AS_TEXT, "").replace(AS_TOKEN, "")
+
+
 def _any_of(texts: Iterable[str]) -> str:
     """A pattern. With no texts, it never matches."""
     longest_first = sorted(texts, key=len, reverse=True)
@@ -166,6 +170,10 @@ class Vocabulary:
             return [self.escape(item, assistant) for item in value]
         return value
 
+    def without_controls(self, text: str) -> str:
+        """What a template has written, with a line break for each control token."""
+        return unescaped(self._control.sub("\n", text))
+
     def encode(self, text: str) -> Tokens:
         pieces: list[str] = []
         for between_cuts in self._cut.split(text.replace(AS_TOKEN, "")):
@@ -191,7 +199,7 @@ class Vocabulary:
             return by_length
         count = 0
         for batch in _batches(texts):
-            clean = [text.replace(AS_TEXT, "").replace(AS_TOKEN, "") for text in batch]
+            clean = list(map(unescaped, batch))
             count += sum(map(len, self._encode_all(clean, plain=False)))
             count -= self._longest_token  # a cut may have broken one token into its characters
             if count > enough:

@@ -5,7 +5,7 @@ The worker's thread runs it, once for each token. It holds no device state, so i
 
 import codecs
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from dataclasses import dataclass
 
 from qmlxd.core import jsontext
@@ -16,6 +16,7 @@ from qmlxd.core.steer import Steer
 from qmlxd.reply.grammar import Grammar
 from qmlxd.reply.loops import LoopDetector, Place
 from qmlxd.reply.parser import Parser
+from qmlxd.reply.withdrawn import Withdrawn
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,7 @@ class Reply:
         grammar: Grammar | None,
         budget: int | None,
         no_calls: bool,
+        withdrawn_tools: Set[str] = frozenset(),
     ) -> None:
         self.parser = parser
         self.limit = limit
@@ -60,11 +62,13 @@ class Reply:
         self._grammar = grammar
         self._budget = budget
         self._no_calls = no_calls
+        self._withdrawn = Withdrawn(withdrawn_tools)
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._parts: list[Part] = []
         self._loops = LoopDetector()
         self._forced: deque[int] = deque()
         self._at_line_start = True
+        self._call_starts = 0
         self._steer = Steer()
 
     def steer(self) -> Steer:
@@ -108,6 +112,7 @@ class Reply:
     def add(self, token: int, swapped: bool) -> list[Part]:
         """Take the token that was drawn under the last steer. `swapped`: it stands for an unwanted one."""
         self.generated += 1
+        self._call_starts += token == self._spelling.call_start
         if swapped:
             self._forced.extend(self._closing())
         if self._forced:
@@ -121,7 +126,7 @@ class Reply:
         looping = not self._forced and self._loops.add(token, place)
         self.looped |= looping
         if self.parser.done:
-            self.finish = "tool_calls" if self.parser.calls else "stop"
+            self.finish = self._natural_finish()
         elif self.generated >= self.limit or (looping and place != "reasoning"):
             parts += self._end(cut=True)
         elif looping:
@@ -132,7 +137,7 @@ class Reply:
         data = self._spelling.token_bytes(token)
         self._at_line_start = data.endswith(b"\n")
         was_reasoning = self.parser.in_reasoning
-        parts = self.parser.feed(self._decoder.decode(data))
+        parts = self._withdrawn.filter(self.parser.feed(self._decoder.decode(data)))
         is_reasoning = self.parser.in_reasoning
         if was_reasoning or is_reasoning:
             self.reasoning_tokens += 1
@@ -150,16 +155,26 @@ class Reply:
 
     def _end(self, cut: bool) -> list[Part]:
         parts = self.parser.feed(self._decoder.decode(b"", final=True))
-        parts += self.parser.finish(cut)
+        parts = self._withdrawn.filter(parts + self.parser.finish(cut))
         if (cut and not self.parser.done) or self.parser.unfinished_call:
             self.finish = "length"
         else:
-            self.finish = "tool_calls" if self.parser.calls else "stop"
+            self.finish = self._natural_finish()
         return parts
+
+    def _natural_finish(self) -> Finish:
+        return "tool_calls" if self.parser.calls > self._withdrawn.calls else "stop"
 
     def _keep(self, parts: list[Part]) -> list[Part]:
         self._parts += parts
         return parts
+
+    @property
+    def hides_a_call(self) -> bool:
+        """Whether its tokens may hold a call that its client was not sent."""
+        if self._withdrawn.calls:
+            return True
+        return self.parser.done and self._call_starts > self.parser.calls
 
     def message(self) -> Message:
         """The reply as a client will send it back."""

@@ -6,10 +6,9 @@ A save copies the cache on the worker's thread and queues the copy. The store's 
 
 import time
 
-import numpy as np
 import structlog
 
-from qmlxd.core.tokens import Tokens
+from qmlxd.core.tokens import Tokens, begins_with
 from qmlxd.scheduler import marks
 from qmlxd.scheduler.job import Job
 from qmlxd.scheduler.parts import Parts, dispensable
@@ -29,6 +28,7 @@ class Checkpoints:
         self._enabled = parts.facts.can_checkpoint
         self._marks: marks.Marks = {}
         self._reach = 0  # the longest prefix that the store could keep
+        self._is_reply_remembered = False
         self._said = {Saved.KEPT, Saved.EMPTY}  # outcomes that need no further log line
         if self._enabled:
             with dispensable("choose checkpoints", job):
@@ -78,6 +78,19 @@ class Checkpoints:
             with dispensable("save a checkpoint", job):
                 self._save("pause")
 
+    def remember_turn(self) -> None:
+        """The reply is whole. This must be done before the client hears so, and sends its next turn."""
+        job = self._job
+        sequel = job.sequel
+        if not (self._enabled and sequel):
+            return
+        with dispensable("remember a turn", job):
+            landmark = sequel.landmark
+            if not job.reply.hides_a_call:
+                landmark = sequel.with_reply(job.reply.message(), job.generated)
+            self._store.remember(job.lease, sequel.key, job.prompt.tokens, landmark, sequel.head)
+            self._is_reply_remembered = bool(landmark.replies)
+
     def save_reply(self) -> None:
         """Save the end of the reply, if the next prompt will hold these very tokens and may use their KV."""
         job = self._job
@@ -102,6 +115,8 @@ class Checkpoints:
                 trail.forks[start.known] = not fork.same_conversation
         spacing = sizes.spacing if sizes.state else None
         self._marks = marks.plan_marks(first, job.prompt.tail, job.prompt.prefixes, spacing, self._reach)
+        within_reach = [end for end in job.documents if end.position <= self._reach]
+        marks.add_documents(self._marks, first, within_reach, sizes.spacing)
         for position, shared in trail.forks.items():
             if position <= self._reach:
                 marks.add_branch(self._marks, first, position, shared, sizes.spacing)
@@ -115,11 +130,11 @@ class Checkpoints:
 
     def _reply_will_come_back(self) -> bool:
         ours = self._job.tokens[self._job.prompt.tail : self._cache.position]
-        return np.array_equal(ours, self._reply_as_resent()[: len(ours)])
+        return self._is_reply_remembered or begins_with(self._reply_as_resent(), ours)
 
     def _reply_as_resent(self) -> Tokens:
         job = self._job
-        if job.prompt.echo:
-            return job.prompt.echo(job.reply.message())
         vocabulary = self._parts.vocabulary
+        if job.prompt.echo:
+            return vocabulary.encode(job.prompt.echo(job.reply.message()))
         return vocabulary.encode(vocabulary.decode(job.tokens[job.prompt.tail :]))

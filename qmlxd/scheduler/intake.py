@@ -11,11 +11,15 @@ from qmlxd.core.progress import Progress
 from qmlxd.core.request import Request, Sampling
 from qmlxd.core.tokens import NO_TOKENS, PRIVATE
 from qmlxd.engine.protocol import Costs, Facts
-from qmlxd.prompt.builder import Builder, Prompt
+from qmlxd.prompt import keeper
+from qmlxd.prompt.builder import Builder, within
+from qmlxd.prompt.documents import DocumentEnd, document_ends
+from qmlxd.prompt.prompt import Prompt
 from qmlxd.reply.constraint import constraint_of
 from qmlxd.reply.grammar import Grammar, Grammars
 from qmlxd.reply.parser import Parser
 from qmlxd.reply.reply import Reply, Spelling
+from qmlxd.scheduler import marks
 from qmlxd.scheduler.drafts.drafter import Drafter
 from qmlxd.scheduler.grammar_process import write_safely
 from qmlxd.scheduler.job import Emit, Job, Private
@@ -53,16 +57,16 @@ class Intake:
 
     def count_tokens(self, request: Request) -> int:
         limit = max(2 * self._context, MAX_COUNTED_TOKENS)
-        return len(self.builder.build(request, limit, self._store.known_orders).tokens)
+        return len(self._prompt(request, limit).prompt.tokens)
 
     def make_job(self, request: Request, request_id: str, arrived: float, emit: Emit) -> Job:
         """The job holds a lease, so it must be given to the worker."""
         self._check_token_ids("logit_bias", request.sampling.logit_bias or {})
         if isinstance(request.raw, list):
             self._check_token_ids("prompt", request.raw)
-        prompt = self.builder.build(request, self._context, self._store.known_orders)
-        reply = self._reply(request, prompt, self._grammar(request, request_id))
-        session = request.session or f"lineage-{prompt.lineage[:8]}"
+        prompt, sequel, kept, not_kept, withdrawn = self._prompt(request, self._context)
+        reply = self._reply(request, prompt, self._grammar(request, request_id), withdrawn)
+        session = prompt.session(request)
         progress = Progress(
             id=request_id,
             session=session,
@@ -71,15 +75,45 @@ class Intake:
             max_tokens=reply.limit,
             arrived=arrived,
             cached_on_arrival=self._store.peek(prompt.tokens),
+            kept=kept,
+            not_kept=not_kept,
         )
         sampling = request.sampling.over(self._defaults)
         if sampling.seed is None:
             sampling = Sampling(seed=secrets.randbits(63), noise_by_token=True).over(sampling)
         drafter = self._drafter(request, prompt)
-        lease = self._store.open_lease(Key(session, prompt.lineage), prompt.order)
-        predicts = request.prediction is not None
-        private = self._private(prompt)
-        return Job(progress, prompt, reply, sampling, request.logprobs, lease, emit, drafter, predicts, private)
+        documents = self._documents(prompt, progress.cached_on_arrival)
+        return Job(
+            progress=progress,
+            prompt=prompt,
+            reply=reply,
+            sampling=sampling,
+            logprobs=request.logprobs,
+            emit=emit,
+            drafter=drafter,
+            predicts=request.prediction is not None,
+            private=self._private(prompt),
+            sequel=sequel,
+            documents=documents,
+            lease=self._store.open_lease(Key(session, prompt.lineage), prompt.order),
+        )
+
+    def _prompt(self, request: Request, limit: int) -> keeper.Result:
+        sent = self.builder.build_roughly_within(request, limit, self._store.known_orders)
+        try:
+            result = keeper.keep(request, sent, self.builder, self._store, self._context)
+        except Exception:  # the cache can fail, and a request cannot fail because of it
+            log.exception("could not go on from the last prompt; it is rendered as sent")
+            result = keeper.Result(sent)
+        within(limit, result.prompt)
+        return result
+
+    def _documents(self, prompt: Prompt, cached: int) -> list[DocumentEnd]:
+        sizes = self._facts.sizes
+        after = cached + marks.shortest_document(sizes.spacing)
+        if not sizes.state or prompt.tail < after:
+            return []
+        return document_ends(prompt, self.builder.vocabulary, after)
 
     def _drafter(self, request: Request, prompt: Prompt) -> Drafter | None:
         if self._costs is None:
@@ -110,7 +144,7 @@ class Intake:
             log.warning("parts of a schema are left unenforced", id=request_id, keywords=lark.unenforced[:20])
         return self._grammars.compile(lark.text, drafts=self._costs is not None)
 
-    def _reply(self, request: Request, prompt: Prompt, grammar: Grammar | None) -> Reply:
+    def _reply(self, request: Request, prompt: Prompt, grammar: Grammar | None, withdrawn: frozenset[str]) -> Reply:
         choice = request.tool_choice
         may_call = choice.mode == "required" or (choice.mode == "auto" and self._dialect.calls != "none")
         parser = Parser(
@@ -126,4 +160,5 @@ class Intake:
         room = self._context - len(prompt.tokens)
         limit = max(min(request.max_tokens or room, room), 1)
         budget = 0 if prompt.thinking_off else request.thinking.budget  # some templates cannot turn it off
-        return Reply(self._spelling, parser, limit, grammar, budget, no_calls=choice.mode == "none")
+        no_calls = choice.mode == "none" or bool(withdrawn and not request.tools)
+        return Reply(self._spelling, parser, limit, grammar, budget, no_calls, withdrawn)

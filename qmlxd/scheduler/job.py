@@ -15,7 +15,9 @@ from qmlxd.core.events import Done, Event, Failed, Predicted, Usage
 from qmlxd.core.progress import Progress
 from qmlxd.core.request import Sampling
 from qmlxd.core.tokens import Tokens
-from qmlxd.prompt.builder import Prompt
+from qmlxd.prompt.documents import DocumentEnd
+from qmlxd.prompt.keeper import Sequel
+from qmlxd.prompt.prompt import Prompt
 from qmlxd.reply.reply import Reply
 from qmlxd.scheduler.drafts.drafter import Drafter
 from qmlxd.store.terms import LeaseId, Reached
@@ -68,6 +70,8 @@ class Job:
     drafter: Drafter | None = None
     predicts: bool = False  # the request had a prediction, so its usage says what became of that
     private: Private | None = None
+    sequel: Sequel | None = None
+    documents: list[DocumentEnd] = field(default_factory=list)
     trail: Trail = field(default_factory=Trail)
     stop_reason: RequestError | None = None  # why it must end before its reply does
 

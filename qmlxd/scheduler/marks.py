@@ -1,6 +1,7 @@
 """Where a prefill stops to save. Pure."""
 
 from qmlxd.core.tensors import SEGMENT_TOKENS
+from qmlxd.prompt.documents import DocumentEnd
 from qmlxd.store.meta import StateKind
 
 Marks = dict[int, StateKind | None]  # None saves the KV alone
@@ -9,6 +10,10 @@ Marks = dict[int, StateKind | None]  # None saves the KV alone
 def smallest_gain(spacing: int) -> int:
     """Fewer tokens than this are not worth a state of their own."""
     return max(32, spacing // 16)
+
+
+def shortest_document(spacing: int) -> int:
+    return spacing // 4
 
 
 def plan_marks(start: int, tail: int, prefixes: list[int], spacing: int | None, reach: int) -> Marks:
@@ -45,6 +50,25 @@ def _prefix_marks(start: int, end: int, prefixes: list[int], spacing: int | None
             marks[position] = "prefix" if spacing else None
             previous = position
     return marks
+
+
+def add_documents(marks: Marks, start: int, documents: list[DocumentEnd], spacing: int) -> None:
+    """Save a state where a document ends. They stand a spacing apart, and take the place of intervals nearby.
+
+    The ends that the client marked are chosen first, and of those the last.
+    """
+    others = [start, *(position for position, kind in marks.items() if kind == "prefix")]
+    chosen: list[int] = []
+    for position, _ in sorted(documents, key=lambda end: (not end.marked, -end.position)):
+        previous = max((other for other in others if other <= position), default=position)
+        is_worth_a_state = position - previous >= shortest_document(spacing) and position < max(marks)
+        stands_apart = all(abs(position - other) >= spacing for other in chosen)
+        if is_worth_a_state and stands_apart:
+            chosen.append(position)
+    for position, kind in marks.items():
+        if kind == "interval" and any(abs(position - end) < spacing // 2 for end in chosen):
+            marks[position] = None
+    marks.update(dict.fromkeys(chosen, "prefix"))
 
 
 def add_branch(marks: Marks, start: int, fork: int, shared: bool, spacing: int) -> None:

@@ -4,7 +4,7 @@ import numpy as np
 
 from qmlxd.core.progress import Cause, Miss
 from qmlxd.core.tokens import Tokens
-from qmlxd.prompt.builder import Prompt
+from qmlxd.prompt.prompt import Prompt
 from qmlxd.prompt.vocabulary import Vocabulary
 from qmlxd.scheduler import edits
 from qmlxd.scheduler.job import Job

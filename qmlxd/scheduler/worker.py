@@ -214,7 +214,8 @@ class Worker:
         try:
             match self._take_turn(run, started):
                 case _Outcome.FINISHED:
-                    self._end_with_reply(job)  # first, so that the client does not wait for the save
+                    run.checkpoints.remember_turn()
+                    self._end_with_reply(job)  # now, so that the client does not wait for the save
                     run.save_reply()
                 case _Outcome.STOPPED:
                     run.checkpoints.save_prefill()

@@ -32,6 +32,7 @@ _FLAGS = {
     "served_model_name": ("NAME", "the model's name in replies (MODEL)"),
     "reasoning_history": ("", "keep earlier reasoning in the prompt, or do as the template does (keep)"),
     "keep_system_order": ("", "keep a conversation's first order of system paragraphs (on)"),
+    "harness_changes": ("", "when a client changes a prompt's head or our replies: stay warm, or start again (append)"),
     "default_thinking": ("", "for requests that do not say (auto: the API's or the template's default)"),
     "default_temperature": ("X", "for requests that do not say (the model's, else 0.6)"),
     "default_top_p": ("X", "likewise (the model's, else 0.95)"),

@@ -43,6 +43,7 @@ class Settings(Struct, frozen=True):
     served_model_name: Name | None = None
     reasoning_history: Literal["keep", "template"] = "keep"
     keep_system_order: bool = True
+    harness_changes: Literal["append", "recompute"] = "append"
     default_thinking: Literal["auto", "on", "off", "low", "medium", "high"] = "auto"
     default_temperature: Annotated[float, Meta(ge=0, le=100)] | None = None
     default_top_p: Annotated[float, Meta(ge=0, le=1)] | None = None

@@ -10,6 +10,7 @@ from qmlxd.core.status import StoredSession
 from qmlxd.store.disk.folder import file_sizes, read_info, set_aside_files, trees_in
 from qmlxd.store.disk.scan import scan
 from qmlxd.store.index.eviction import Policy
+from qmlxd.store.index.memos import Sized
 from qmlxd.store.index.recall import recall
 from qmlxd.store.index.sessions import stored_sessions
 from qmlxd.store.index.tree import Counts, Tree
@@ -21,13 +22,16 @@ class IdleTree(NamedTuple):
 
     policy: Policy
     useful: set[str]  # the names of its records, and of the files that are not proved useless
+    memos: list[Sized]
 
 
 def read_tree(path: Path) -> IdleTree:
     policy = Policy(Tree())
     findings = scan(path)
     left_out = recall(policy, findings, policy.tree.add)
-    return IdleTree(policy, findings.sizes.keys() - {*findings.corrupt, *left_out.orphans})
+    damaged_memos = [name for name, memo in findings.memos.items() if not memo.landmarks]
+    useful = findings.sizes.keys() - {*findings.corrupt, *left_out.orphans, *damaged_memos}
+    return IdleTree(policy, useful, [Sized(memo, findings.sizes[name]) for name, memo in findings.memos.items()])
 
 
 def other_trees(root: Path, active: Store | None) -> list[Path]:
@@ -39,7 +43,7 @@ def folder_bytes(root: Path, active: Store | None) -> int:
     """With the checkpoints that the daemon has yet to write."""
     total = sum(sum(file_sizes(path).values()) for path in other_trees(root, active))
     if active:
-        total += active.counts().size + active.stray_bytes() + sum(set_aside_files(active.path).values())
+        total += active.counts().size + active.bytes_beside_records() + sum(set_aside_files(active.path).values())
     return total
 
 

@@ -1,9 +1,12 @@
-"""What a record says of itself. The index and the disk share these types."""
+"""What a record says of itself, and the small files beside the records. The index and the disk share these types."""
 
 from typing import Literal, NamedTuple
 
+import msgspec
+import xxhash
 from msgspec import Struct
 
+from qmlxd.core.memo import Memo, MemoKey
 from qmlxd.core.tensors import Tensor
 from qmlxd.core.tokens import Tokens
 
@@ -88,3 +91,38 @@ class Note(Struct, array_like=True):
     turns: int
     tokens: int
     landings: list[str]
+
+
+def session_hash(session: str) -> str:
+    return xxhash.xxh3_64_hexdigest(session.encode(errors="surrogatepass"))
+
+
+class _MemoFile(Struct):
+    xxh3: str
+    memo: msgspec.Raw
+
+
+def memo_name(key: MemoKey) -> str:
+    return f"memo-{key.opening[:16]}-{session_hash(key.session)}.json"
+
+
+def is_memo(file_name: str) -> bool:
+    return file_name.startswith("memo-") and file_name.endswith(".json")
+
+
+def is_memo_of(session: str, file_name: str) -> bool:
+    """The name tells, so that even a damaged memo goes with its session."""
+    return file_name.endswith(f"-{session_hash(session)}.json")
+
+
+def encode_memo(memo: Memo) -> bytes:
+    body = msgspec.json.encode(memo)
+    return msgspec.json.encode(_MemoFile(xxhash.xxh3_64_hexdigest(body), msgspec.Raw(body)))
+
+
+def decode_memo(data: bytes) -> Memo:
+    """Raises ValueError."""
+    file = msgspec.json.decode(data, type=_MemoFile)
+    if xxhash.xxh3_64_hexdigest(bytes(file.memo)) != file.xxh3:
+        raise ValueError("the checksum differs")
+    return msgspec.json.decode(file.memo, type=Memo)

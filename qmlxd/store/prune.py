@@ -15,6 +15,7 @@ from qmlxd.store import listing
 from qmlxd.store.disk.folder import file_sizes, read_info, set_aside_files
 from qmlxd.store.disk.record import CorruptError, RecordFile
 from qmlxd.store.index.conversation import Tier
+from qmlxd.store.index.memos import Sized, freed_by_cuts
 from qmlxd.store.index.pruning import Pruning
 from qmlxd.store.index.tree import Segment
 from qmlxd.store.store import Store
@@ -25,11 +26,14 @@ class TreePlan:
     path: Path
     files: dict[Path, int]  # deleted as they are, with their sizes
     pruning: Pruning | None  # None if the whole tree goes
+    memos: list[Sized]
 
     @property
     def freed(self) -> int:
-        cuts = self.pruning.cuts.values() if self.pruning else []
-        return sum(self.files.values()) + sum(cut.freed for cut in cuts)
+        cuts = self.pruning.cuts if self.pruning else {}
+        ends = {record_id: cut.end for record_id, cut in cuts.items()}
+        of_memos = sum(freed_by_cuts(memo, ends) for memo in self.memos)
+        return sum(self.files.values()) + sum(cut.freed for cut in cuts.values()) + of_memos
 
     def make_cuts(self, store: Store) -> None:
         """One that a request has come to need since the plan was made is dropped from the plan."""
@@ -77,20 +81,21 @@ class Plan:
 
 
 def _drop_whole(path: Path) -> TreePlan:
-    return TreePlan(path, file_sizes(path), None)
+    return TreePlan(path, file_sizes(path), None, [])
 
 
 def _plan_idle(path: Path) -> TreePlan:
     files = file_sizes(path)
     tree = listing.read_tree(path)
     useless = {file: size for file, size in files.items() if file.name not in tree.useful}
-    return TreePlan(path, useless, Pruning(tree.policy, partial(_size_when_cut, path)))
+    return TreePlan(path, useless, Pruning(tree.policy, partial(_size_when_cut, path)), tree.memos)
 
 
 def _plan_active(store: Store) -> TreePlan:
     policy = store.snapshot()
     policy.expire(time.time())
-    return TreePlan(store.path, set_aside_files(store.path), Pruning(policy, partial(_size_when_cut, store.path)))
+    pruning = Pruning(policy, partial(_size_when_cut, store.path))
+    return TreePlan(store.path, set_aside_files(store.path), pruning, store.memos())
 
 
 def _size_when_cut(tree: Path, segment: Segment, end: int) -> int:

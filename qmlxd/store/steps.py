@@ -5,6 +5,7 @@ from enum import Enum, auto
 from pathlib import Path
 from typing import NamedTuple
 
+from qmlxd.core.memo import Memo
 from qmlxd.core.tokens import Tokens
 from qmlxd.store.meta import Meta, Note, Payload
 
@@ -55,6 +56,13 @@ class WriteNotes:
 
 
 @dataclass(frozen=True)
+class WriteMemo:
+    name: str
+    memo: Memo  # an empty one has been deleted since it was asked for
+    delete_first: bool
+
+
+@dataclass(frozen=True)
 class Measure:
     """Answered by `FreeSpace`."""
 
@@ -73,7 +81,7 @@ class Stop:
     """The store has closed."""
 
 
-Step = Write | Reread | Delete | SetAside | RemoveTree | WriteNotes | Measure | Survey
+Step = Write | Reread | Delete | SetAside | RemoveTree | WriteNotes | WriteMemo | Measure | Survey
 
 
 class Written(NamedTuple):
@@ -118,11 +126,12 @@ class Surroundings(NamedTuple):
 
 
 class Findings(NamedTuple):
-    sizes: dict[str, int]  # of every record's file, by name
+    sizes: dict[str, int]  # of every record and memo, by name
     sound: list[Scanned]
     corrupt: list[str]
     unreadable: list[str]  # which proves nothing about them
     notes: list[Note]
+    memos: dict[str, Memo]  # by name; empty where it is damaged
 
 
 class Surveyed(NamedTuple):

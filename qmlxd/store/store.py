@@ -18,6 +18,7 @@ import structlog
 from anyio.from_thread import start_blocking_portal
 
 from qmlxd.core.errors import one_line
+from qmlxd.core.memo import Head, Landmark, Memo, MemoKey
 from qmlxd.core.status import CacheStatus, StoredSession
 from qmlxd.core.tensors import Sizes
 from qmlxd.core.tokens import Tokens
@@ -34,12 +35,13 @@ from qmlxd.store.index.conversation import Tier
 from qmlxd.store.index.eviction import Policy
 from qmlxd.store.index.index import Index
 from qmlxd.store.index.lease import Lease, Missing, resume_position
+from qmlxd.store.index.memos import Sized
 from qmlxd.store.index.pruning import Cut
 from qmlxd.store.index.sessions import stored_sessions
 from qmlxd.store.index.space import SPACE_WITHHELD, Space
 from qmlxd.store.index.tree import Counts, Record
 from qmlxd.store.index.upkeep import OnWrite, Upkeep
-from qmlxd.store.meta import Key, Payload, StateKind
+from qmlxd.store.meta import Key, Payload, StateKind, memo_name
 from qmlxd.store.terms import Extent, Fork, Found, LeaseId, Past, Reached, Restored, Saved, Sink, Source
 
 log = structlog.get_logger()
@@ -157,6 +159,15 @@ class Store:
         with self._lock:
             return resume_position(self._index, self._index.tree.match(tokens[:-1]))
 
+    def memo(self, key: MemoKey) -> Memo:
+        with self._lock:
+            return self._index.memos.get(memo_name(key)).memo
+
+    def tokens_at(self, landmark: Landmark) -> Tokens | None:
+        """None if they have been evicted."""
+        with self._lock:
+            return self._index.memos.tokens_at(landmark)
+
     def open_lease(self, key: Key, order: str) -> LeaseId:
         with self._lock:
             lease = LeaseId(next(self._lease_ids))
@@ -208,6 +219,10 @@ class Store:
         """The next turn should be able to start from the end of these tokens."""
         with self._lock:
             self._leases[lease].turn.reach_prompt_end(tokens)
+
+    def remember(self, lease: LeaseId, key: MemoKey, prompt: Tokens, landmark: Landmark, head: Head | None) -> None:
+        with self._changing():
+            self._leases[lease].remember(memo_name(key), prompt[: landmark.position], landmark, head)
 
     def save(self, lease: LeaseId, tokens: Tokens, source: Source, kind: StateKind | None) -> Saved:
         """Queue the source's new KV, and with a kind its state too. It can be restored at once."""
@@ -347,10 +362,10 @@ class Store:
         with self._lock:
             return self._index.tree.counts()
 
-    def stray_bytes(self) -> int:
-        """Of the files that wait to join the tree."""
+    def bytes_beside_records(self) -> int:
+        """Of the memos, and of the files that wait to join the tree."""
         with self._lock:
-            return sum(stray.size for stray in self._index.strays.values())
+            return self._index.memos.size + sum(stray.size for stray in self._index.strays.values())
 
     def sessions(self) -> dict[str, StoredSession]:
         """It looks at the files too, since somebody may have deleted them behind our back."""
@@ -366,6 +381,10 @@ class Store:
         """A copy of the tree and its policy, which is the caller's to change."""
         with self._lock:
             return self._index.policy.copy()
+
+    def memos(self) -> list[Sized]:
+        with self._lock:
+            return self._index.memos.all()
 
     def verify(self) -> Verified:
         """Read every record, and set aside those that are damaged."""

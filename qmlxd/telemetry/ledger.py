@@ -63,6 +63,7 @@ class Snapshot:
     open: list[Progress]
     recent: list[Progress]
     missed: list[Progress]  # kept apart, so that many hits do not push a miss out
+    noted: list[Progress]  # likewise, those that got a note about their head
     sessions: dict[str, Totals]
     chart: list[Interval]
 
@@ -76,6 +77,7 @@ class Ledger:
         self._open: dict[str, Progress] = {}
         self._recent: deque[Progress] = deque(maxlen=_KEPT)
         self._missed: deque[Progress] = deque(maxlen=_KEPT)
+        self._noted: deque[Progress] = deque(maxlen=_KEPT)
         self._sessions = FIFOCache[str, Totals](_KEPT)
         self._intervals = FIFOCache[int, Interval](CHART_INTERVALS)
         self.metrics.open_requests.set_function(lambda: len(self._open))
@@ -83,6 +85,11 @@ class Ledger:
     def opened(self, request: Progress) -> None:
         with self._lock:
             self._open[request.id] = request
+        if request.kept:
+            kept = request.kept
+            log.info("the prompt goes on from its last", id=request.id, changed=kept.changed, notes=kept.notes)
+        if request.not_kept:
+            log.info("the prompt is rendered as sent", id=request.id, why=request.not_kept)
 
     def advanced(self, reused: int = 0, computed: int = 0) -> None:
         """A request has got further in its prompt."""
@@ -103,6 +110,8 @@ class Ledger:
             self._recent.append(request)
             if request.miss:
                 self._missed.append(request)
+            if request.kept and request.kept.note:
+                self._noted.append(request)
             self._totals = self._totals.plus(request)
             earlier = self._sessions.pop(request.session, Totals())  # so that it moves to the end
             self._sessions[request.session] = earlier.plus(request)
@@ -112,7 +121,7 @@ class Ledger:
     def forget(self, session: str | None) -> None:
         """Drop a session's requests, which hold bits of its text; with None, every session's."""
         with self._lock:
-            for requests in (self._recent, self._missed):
+            for requests in (self._recent, self._missed, self._noted):
                 kept = [request for request in requests if session not in (None, request.session)]
                 requests.clear()
                 requests.extend(kept)
@@ -129,6 +138,7 @@ class Ledger:
                 open=list(self._open.values()),
                 recent=list(self._recent),
                 missed=list(self._missed),
+                noted=list(self._noted),
                 sessions=dict(self._sessions),
                 chart=[replace(self._intervals.get(number, Interval())) for number in charted],
             )
@@ -139,7 +149,7 @@ def _interval_now() -> int:
 
 
 def _log_request(request: Progress) -> None:
-    unusual = {"pauses": request.pauses, "loop": request.looped}
+    unusual = {"pauses": request.pauses, "loop": request.looped, "saved": request.saved_by_keeping}
     log.info(
         "request",
         id=request.id,

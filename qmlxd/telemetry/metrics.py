@@ -34,6 +34,7 @@ class Metrics:
         self.offered = counter("prompt_tokens_offered", "Prompt tokens that were reused or computed")
         self.computed = counter("prompt_tokens_computed", "Prompt tokens that went through the model")
         self.reused = counter("prompt_tokens_reused", "Prompt tokens from a cache", "source", ("memory", "disk"))
+        self.saved = counter("prompt_tokens_saved", "Reused tokens that a client's changes would have cost")
         self.generated = counter("generated_tokens", "Tokens generated")
         self.drafts = self._draft_counter()
         self.requests = counter("requests", "Requests, by how they ended", "finish", _FINISHES)
@@ -77,6 +78,7 @@ class Metrics:
         self.offered.inc(request.position)
         self.computed.inc(request.computed)
         self.reused.labels(request.origin).inc(request.reused)
+        self.saved.inc(request.saved_by_keeping)
         self.generated.inc(request.generated)
         for source, count in request.drafts.items():
             self.drafts.labels(source, "accepted").inc(count.accepted)

@@ -70,21 +70,33 @@ def sessions(ledger: Snapshot, stored: Mapping[str, StoredSession]) -> list[Json
 
 
 def why(ledger: Snapshot, request_id: str | None) -> Json:
-    """A request with its miss. By default the latest that missed, and beside it the costliest."""
-    requests = [*ledger.missed, *ledger.recent, *ledger.open]
+    """A request with its miss. By default the latest that missed, and beside it the costliest and the latest note."""
+    requests = [*ledger.missed, *ledger.noted, *ledger.recent, *ledger.open]
     time_left = TimeLeft(ledger)
 
-    def explained(request: Progress) -> Json:
-        return {"request": _request_status(request, time_left), "miss": _miss_json(request)}
+    def explained(request: Progress | None) -> Json:
+        if request is None:
+            return dict.fromkeys(("request", "miss", "kept", "not_kept"))
+        return {
+            "request": _request_status(request, time_left),
+            "miss": _miss_json(request),
+            "kept": _kept_json(request),
+            "not_kept": request.not_kept,
+        }
 
     if request_id is not None:
-        return explained(pick(requests, request_id)) | {"costliest": None}
+        return explained(pick(requests, request_id)) | {"costliest": None, "last_kept": None}
     missed = [request for request in requests if request.miss]
-    if not missed:
-        return {"request": None, "miss": None, "costliest": None}
-    latest = max(missed, key=lambda request: request.arrived)
-    costliest = max(missed, key=lambda request: (_cost(request), request.arrived))
-    return explained(latest) | {"costliest": explained(costliest)}
+    costliest = max(missed, key=lambda request: (_cost(request), request.arrived), default=None)
+    last_kept = _latest([request for request in requests if request.kept and request.kept.changed])
+    return explained(_latest(missed)) | {
+        "costliest": explained(costliest) if costliest else None,
+        "last_kept": explained(last_kept) if last_kept else None,
+    }
+
+
+def _latest(requests: list[Progress]) -> Progress | None:
+    return max(requests, key=lambda request: request.arrived, default=None)
 
 
 def pick(requests: list[Progress], request_id: str) -> Progress:
@@ -143,6 +155,13 @@ def _miss_json(request: Progress) -> Json | None:
     if request.finish:
         miss["restored"] = request.reused
     return miss
+
+
+def _kept_json(request: Progress) -> Json | None:
+    kept = request.kept
+    if not kept:
+        return None
+    return {"changed": kept.changed, "notes": kept.notes, "note": kept.note, "saved_tokens": request.saved_by_keeping}
 
 
 def _cost(request: Progress) -> int:

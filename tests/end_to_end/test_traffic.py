@@ -9,7 +9,7 @@ from tools import replay, scripted_model
 from tools.process import Daemon
 
 
-@pytest.mark.parametrize(("odd_cuts", "most"), [(False, 1.10), (True, 1.30)])
+@pytest.mark.parametrize(("odd_cuts", "most"), [(False, 1.10), (True, 1.10)])
 def test_agents_pay_little_more_than_what_they_add(model, tmp_path, odd_cuts, most):
     if odd_cuts:
         template = DATA / "templates/qwen3_6.jinja" if DATA else scripted_model.TEMPLATE

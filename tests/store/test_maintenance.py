@@ -37,7 +37,7 @@ def contents(folder):
 
 
 def record_bytes(folder):
-    return sum(path.stat().st_size for path in folder.glob("*/*.safetensors*"))
+    return sum(path.stat().st_size for pattern in ("*/*.safetensors*", "*/memo-*") for path in folder.glob(pattern))
 
 
 @pytest.fixture

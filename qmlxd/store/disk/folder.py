@@ -31,7 +31,8 @@ PAUSES = (0.05, 0.25)  # seconds before the second and the third try of a read
 _WAKING_ROUNDS = 33  # of those pauses: ten seconds
 _LOCK_FILE = "qmlxd.lock"
 _TREE = re.compile(r"tree-[0-9a-f]{16}-[0-9a-f]{8}")
-_OURS = re.compile(r"(?:kv|state)-[0-9a-f]{16}-[0-9a-f]{16}\.safetensors(\.tmp|\.bad)?")
+_TWO_IDS = "[0-9a-f]{16}-[0-9a-f]{16}"
+_OURS = re.compile(rf"(?:kv|state)-{_TWO_IDS}\.safetensors(?:\.tmp|\.bad)?|memo-{_TWO_IDS}\.json(?:\.tmp)?")
 
 
 class TreeInfo(Struct):
@@ -63,7 +64,7 @@ def with_ending(path: Path, ending: str) -> Path:
 
 
 def our_files(tree: Path) -> list[Path]:
-    """Records, set-aside records and temporary files."""
+    """Records, memos, set-aside records and temporary files."""
     with os.scandir(tree) as entries:
         names = [entry.name for entry in entries if entry.is_file(follow_symlinks=False)]
     return [tree / name for name in names if _OURS.fullmatch(name)]

@@ -6,11 +6,12 @@ from pathlib import Path
 
 import msgspec
 
+from qmlxd.core.memo import Memo
 from qmlxd.core.units import KiB
 from qmlxd.store.disk import folder
 from qmlxd.store.disk.folder import Folder, TreeInfo
 from qmlxd.store.disk.record import CorruptError, RecordFile
-from qmlxd.store.meta import NamedRecord, Note
+from qmlxd.store.meta import NamedRecord, Note, decode_memo, is_memo
 from qmlxd.store.steps import Findings, FreeSpace, Scanned, Surroundings, Surveyed
 
 _DIRECTORY_BYTES = 8 * KiB
@@ -68,9 +69,11 @@ def _oldest_first(files: dict[Path, int]) -> dict[Path, int]:
 
 
 def _read_heads(tree: Path, files: dict[Path, int], known: Set[str]) -> Findings:
-    sizes = {path.name: size for path, size in files.items() if path.suffix == ".safetensors"}
-    findings = Findings(sizes, sound=[], corrupt=[], unreadable=[], notes=_read_notes(tree))
-    unread = [name for name in sizes if name not in known]
+    sizes = {path.name: size for path, size in files.items() if path.suffix in (".safetensors", ".json")}
+    findings = Findings(sizes, sound=[], corrupt=[], unreadable=[], notes=_read_notes(tree), memos={})
+    unknown = [name for name in sizes if name not in known]
+    findings.memos.update({name: _read_memo(tree / name) for name in unknown if is_memo(name)})
+    unread = [name for name in unknown if not is_memo(name)]
     for pause in (0, *folder.PAUSES):
         if unread:
             time.sleep(pause)
@@ -99,6 +102,13 @@ def _read_head(path: Path) -> Scanned:
         if file.head.meta.file_name != path.name:
             raise CorruptError("renamed")
         return Scanned(file.head.meta, file.head.tokens, file.size)
+
+
+def _read_memo(path: Path) -> Memo:
+    try:
+        return decode_memo(folder.patiently(path.read_bytes))
+    except (OSError, ValueError):
+        return Memo()
 
 
 def _read_notes(tree: Path) -> list[Note]:

@@ -25,7 +25,7 @@ from qmlxd.store import steps
 from qmlxd.store.disk import folder, record
 from qmlxd.store.disk.reader import read_whole
 from qmlxd.store.disk.scan import TreeFolder
-from qmlxd.store.meta import Note, Payload
+from qmlxd.store.meta import Note, Payload, encode_memo
 from qmlxd.store.steps import Answer, Step
 
 DEADLINE_SECONDS = 10.0  # and one more for each 5 MiB of a record
@@ -121,6 +121,8 @@ class Writer:
                 await self._thread.run(folder.remove_tree_if_empty, path)
             case steps.WriteNotes(notes):
                 return await self._write_notes(notes)
+            case steps.WriteMemo():
+                await self._write_memo(step)
             case steps.Measure():
                 return await self._thread.run(self._tree.measure)
             case steps.Survey(known):
@@ -130,20 +132,23 @@ class Writer:
     async def _write(self, step: steps.Write) -> steps.Written:
         """No fsync: a killed process loses nothing, and the checksums catch what a power cut tears."""
         started = time.monotonic()
-        path = self._tree.path / step.payload.meta.file_name
+        await self._put_in_place(step.payload.meta.file_name, self._pieces(step.payload), step.delete_first)
+        self._patience = 1
+        return steps.Written(step.size, time.monotonic() - started)
+
+    async def _put_in_place(self, name: str, pieces: Iterator[bytes | memoryview], delete_first: bool) -> None:
+        path = self._tree.path / name
         temporary = folder.with_ending(path, folder.TEMPORARY)
-        if step.delete_first:  # a crash just now would lose what hangs on it
+        if delete_first:  # a crash just now would lose what hangs on it
             await self._remove(path)
         try:
-            await self._write_file(temporary, self._pieces(step.payload))
+            await self._write_file(temporary, pieces)
             self._abandon_if_late()
             await aiofiles.os.replace(temporary, path, executor=self._thread)
         except (OSError, _AbandonedError):
             with suppress(OSError):  # the survey that follows a failure tries again
                 await self._remove(temporary)
             raise
-        self._patience = 1
-        return steps.Written(step.size, time.monotonic() - started)
 
     async def _write_file(self, path: Path, pieces: Iterator[bytes | memoryview]) -> None:
         """Cancelling leaves the file to the garbage collector: closing it would wait for the write."""
@@ -199,6 +204,13 @@ class Writer:
         except OSError:  # a disk in trouble is reported when a record meets it
             return None
         return steps.Written(len(data))
+
+    async def _write_memo(self, step: steps.WriteMemo) -> None:
+        """The next turn writes it again, so a failure is let pass."""
+        if step.memo.landmarks:
+            with suppress(OSError):
+                data = await self._thread.run(encode_memo, step.memo)
+                await self._put_in_place(step.name, iter([data]), step.delete_first)
 
     async def _remove(self, path: Path) -> None:
         with suppress(FileNotFoundError):

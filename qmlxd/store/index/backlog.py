@@ -26,8 +26,13 @@ class Notes:
     """A turn has ended."""
 
 
-# The first two become steps only when their turn comes, so that they carry what is true then.
-Chore = Rewrite | Notes | steps.Delete | steps.SetAside | steps.RemoveTree
+@dataclass(frozen=True)
+class MemoChanged:
+    name: str
+
+
+# The first three become steps only when their turn comes, so that they carry what is true then.
+Chore = Rewrite | Notes | MemoChanged | steps.Delete | steps.SetAside | steps.RemoveTree
 
 
 class Bookmark(NamedTuple):
@@ -57,6 +62,7 @@ class Backlog:
         self.chores: deque[Chore] = deque()  # the first may be under way
         self._chores_done = 0
         self._notes_asked = False
+        self._memos_asked: set[str] = set()
         # Files that hold what the index has removed or cut, by name, each with the session that wrote it.
         self.outdated: dict[str, str] = {}
 
@@ -110,6 +116,15 @@ class Backlog:
             self._notes_asked = True
             self.ask(Notes())
 
+    def ask_for_memo(self, name: str) -> None:
+        if name not in self._memos_asked:
+            self._memos_asked.add(name)
+            self.ask(MemoChanged(name))
+
+    def delete_memo(self, name: str, session: str) -> None:
+        self._memos_asked.discard(name)  # a new one of that name must be written after this
+        self.delete_stray(name, session)
+
     def hurry(self) -> None:
         """Make every waiting state due."""
         self._states = dict.fromkeys(self._states, 0.0)
@@ -132,9 +147,12 @@ class Backlog:
             self.outdated.pop(record.meta.file_name, None)
 
     def begin_chore(self) -> Chore:
-        if isinstance(self.chores[0], Notes):
+        chore = self.chores[0]
+        if isinstance(chore, Notes):
             self._notes_asked = False
-        return self.chores[0]
+        elif isinstance(chore, MemoChanged):
+            self._memos_asked.discard(chore.name)
+        return chore
 
     def end_chore(self) -> None:
         """Whether or not it succeeded. What a failed one leaves outdated is asked for again after a survey."""

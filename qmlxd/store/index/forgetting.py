@@ -18,9 +18,10 @@ def forget(index: Index, session: str) -> bool:
     if any(conversation.open for conversation in own):
         raise UserError(f"session {session!r} has an open request; cancel it first")
     _delete_strays(index, session)
+    index.memos.forget(session)
     records = list(index.tree.records())
     if not own and all(record.meta.session != session for record in records):
-        return session in index.backlog.outdated.values()  # strays, or what a fault left of an earlier try
+        return session in index.backlog.outdated.values()  # strays, memos, or what a fault left of an earlier try
 
     for conversation in own:
         index.policy.forget(conversation)

@@ -12,6 +12,7 @@ from qmlxd.core.tensors import Sizes
 from qmlxd.store import steps
 from qmlxd.store.index.backlog import Backlog
 from qmlxd.store.index.eviction import Policy, longest_stub
+from qmlxd.store.index.memos import Memos
 from qmlxd.store.index.tree import Record, Segment, State, Tree
 from qmlxd.store.meta import Meta, Payload
 from qmlxd.store.terms import Loss
@@ -63,6 +64,7 @@ class Index:
         self.clock = clock
         self.tree = Tree()
         self.policy = Policy(self.tree)
+        self.memos = Memos(backlog)
         self.pinned: set[Record] = set()
         self.stale = StaleFiles({})
         self.strays: dict[str, Stray] = {}  # by name
@@ -80,6 +82,8 @@ class Index:
     def adopt(self, record: Record) -> None:
         """A record that is on disk."""
         self.tree.add(record)
+        if isinstance(record, Segment):
+            self.memos.note_added(record)
         if record.meta.order:
             self._orders.setdefault(record.meta.lineage, Counter()).update([record.meta.order])
 
@@ -90,6 +94,7 @@ class Index:
             self._drop_order(each.meta)
             self.suspects.discard(each.meta.id)
             self.backlog.delete(each)
+        self.memos.note_cut([each for each in removed if isinstance(each, Segment)])
         return removed
 
     def remove_all(self, records: Iterable[Record]) -> None:
@@ -105,6 +110,8 @@ class Index:
             self.tree.resize(record, record.size - (record.meta.end - end) * self.token_bytes)
             record.tokens = record.tokens[: end - record.meta.start].copy()
         record.meta = replace(record.meta, end=end, session=session)
+        if isinstance(record, Segment):
+            self.memos.note_cut([record])
 
     def set_aside(self, record: Record, reason: str) -> None:
         """Keep a damaged record's file for a look, and remove all that needs it."""

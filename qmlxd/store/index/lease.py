@@ -4,11 +4,14 @@ from itertools import islice, pairwise
 from typing import NamedTuple
 
 import numpy as np
+from msgspec.structs import replace
 
+from qmlxd.core.memo import Head, Landmark
 from qmlxd.core.tensors import SEGMENT_TOKENS
 from qmlxd.core.tokens import PRIVATE, Tokens, are_private
 from qmlxd.store.index.conversation import Tier
 from qmlxd.store.index.index import Index
+from qmlxd.store.index.memos import extended
 from qmlxd.store.index.pins import Pins
 from qmlxd.store.index.space import Space
 from qmlxd.store.index.tree import Match, Record, Segment, State, new_record
@@ -175,6 +178,16 @@ class Lease:
             self.turn.keep(state, kind)
         self._pins.unpin_state()
         return Saved.OVERTAKEN if is_lost else Saved.KEPT
+
+    def remember(self, name: str, tokens: Tokens, landmark: Landmark, head: Head | None) -> None:
+        """Add a landmark to a memo, if the tree holds its tokens and there is room."""
+        match = self._index.tree.match(tokens)
+        if match.length < len(tokens):
+            return
+        old = self._index.memos.get(name)
+        new = extended(old.memo, replace(landmark, segment=match.tip.meta.id), head)
+        if self._space.make_room(max(new.size - old.size, 0), Tier.EXTRA):
+            self._index.memos.put(name, new)
 
     def to_blame_for(self, tokens: Tokens) -> Record | None:
         """What to give up of the checkpoint at the end of these tokens, which has proved wrong.

@@ -4,12 +4,10 @@ import heapq
 from collections.abc import Callable
 from typing import NamedTuple
 
-import xxhash
-
 from qmlxd.store.index.conversation import Conversation, Tier
 from qmlxd.store.index.eviction import Policy
 from qmlxd.store.index.tree import Record, Segment, State, Tree, has_a_place, new_record, place_is_taken
-from qmlxd.store.meta import Key, NamedRecord, Note
+from qmlxd.store.meta import Key, NamedRecord, Note, session_hash
 from qmlxd.store.steps import Findings, Scanned
 
 _MOST_NOTES = 1024
@@ -45,7 +43,7 @@ def take_notes(policy: Policy) -> list[Note]:
 
 def _note_on(conversation: Conversation) -> Note:
     return Note(
-        session=_hash(conversation.key.session),
+        session=session_hash(conversation.key.session),
         lineage=conversation.key.lineage,
         seen=conversation.seen,
         turns=conversation.turns,
@@ -121,7 +119,7 @@ def _recall_turns(policy: Policy, notes: list[Note], damaged_lineages: set[str])
         if key.lineage not in damaged_lineages:
             conversation.landings = _last_landings(own)
 
-    sessions = {_hash(key.session): key.session for key in records}
+    sessions = {session_hash(key.session): key.session for key in records}
     states = {each.meta.id: each for each in policy.tree.records() if isinstance(each, State)}
     for note in notes:
         if note.session in sessions:
@@ -157,7 +155,3 @@ def _last_landings(own: list[Record]) -> set[str]:
         else:
             landings = set()
     return landings
-
-
-def _hash(session: str) -> str:
-    return xxhash.xxh3_64_hexdigest(session.encode(errors="surrogatepass"))

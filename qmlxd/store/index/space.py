@@ -36,7 +36,7 @@ class Space:
     @property
     def size(self) -> int:
         """Bytes that count against the cap: written, queued and stale."""
-        return self._index.tree.size + self._index.stale.size
+        return self._index.tree.size + self._index.memos.size + self._index.stale.size
 
     @property
     def limit(self) -> int:
@@ -57,6 +57,10 @@ class Space:
         self._other_trees = surroundings.trees
         self._overhead = surroundings.overhead + self.headroom
         self.notes_size = surroundings.notes_size
+
+    def has_room_for_a_copy(self, size: int) -> bool:
+        """For the temporary file that replaces one of this size."""
+        return not self.cap or size <= self.headroom + max(self.limit - self.size, 0)
 
     def could_hold(self, size: int) -> bool:
         """Whether evicting could make room for `size` more bytes."""

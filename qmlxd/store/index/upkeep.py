@@ -13,6 +13,7 @@ from qmlxd.store import steps
 from qmlxd.store.index import backlog
 from qmlxd.store.index.conversation import Tier
 from qmlxd.store.index.index import Index, Stray
+from qmlxd.store.index.memos import Sized
 from qmlxd.store.index.recall import recall, take_notes
 from qmlxd.store.index.space import Space
 from qmlxd.store.index.tree import Record, State
@@ -75,7 +76,8 @@ class Upkeep:
 
     def survey(self) -> steps.Survey:
         self._needs_survey = False
-        return steps.Survey(frozenset([*self._index.records_by_name(), *self._backlog.outdated, *self.damaged]))
+        known = [*self._index.records_by_name(), *self._index.memos.names(), *self._backlog.outdated, *self.damaged]
+        return steps.Survey(frozenset(known))
 
     def finished(self, step: Step, answer: Answer) -> None:
         self._end(step)
@@ -116,6 +118,9 @@ class Upkeep:
                 return steps.Reread(record.meta, self._backlog.queued(record))
             case backlog.Notes():
                 return steps.WriteNotes(take_notes(self._index.policy))
+            case backlog.MemoChanged(name):
+                memo, size = self._index.memos.get(name)
+                return steps.WriteMemo(name, memo, delete_first=not self._space.has_room_for_a_copy(size))
             case _:
                 return chore
 
@@ -182,6 +187,7 @@ class Upkeep:
         left_out = recall(index.policy, findings, index.adopt)
         if self._serving:
             self._remove_private(findings)
+        self._adopt_memos(findings)
         index.strays = {each.meta.file_name: Stray(each.size, each.meta.session) for each in left_out.waiting}
         index.strays |= {name: Stray(findings.sizes[name], None) for name in findings.unreadable}
         if self._serving:
@@ -189,6 +195,16 @@ class Upkeep:
         self._note_damage(findings, left_out.orphans)
         self._note_unreadable(findings.unreadable)
         self._needs_measure = True
+
+    def _adopt_memos(self, findings: steps.Findings) -> None:
+        memos = self._index.memos
+        for name, memo in findings.memos.items():
+            if memos.get(name).size or name in self._backlog.outdated:  # a turn has ended during the survey
+                continue
+            found = Sized(memo, findings.sizes[name])
+            memos.adopt(name, found)
+            if self._serving and memos.is_outdated(name):
+                memos.put(name, found)
 
     def _remove_private(self, findings: steps.Findings) -> None:
         """Their jobs ended with the process. Those of open jobs are known, so no survey reads them."""

@@ -1,0 +1,79 @@
+"""What is remembered of a conversation, so that its next prompt can go on from the very tokens of its last.
+
+The prompt's package reads and makes these, and the store keeps them. Nothing changes one once it is made.
+docs/store-format.md gives every field.
+"""
+
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from qmlxd.core.request import Json
+
+
+class MemoKey(NamedTuple):
+    session: str
+    opening: str  # a digest of the messages before the first reply
+
+
+class Head(Struct, frozen=True):
+    """What a request puts before its history."""
+
+    system: str
+    frame: str  # what the template itself writes there, such as the effort
+    tools: dict[str, str]  # by name, a digest of what each means
+
+
+class Meaning(Struct, frozen=True, array_like=True):
+    """Two digests of some messages. Neither depends on the order of keys."""
+
+    as_sent: str
+    without_defaults: str  # it holds only while the called tools' schemas stay the same
+
+    def agrees_with(self, other: "Meaning") -> bool:
+        return self.as_sent == other.as_sent or self.without_defaults == other.without_defaults
+
+
+class OwnReply(Struct, frozen=True):
+    meaning: Meaning
+    schemas: dict[str, Json]  # of the tools that it called
+    opening: str  # the generation prompt
+    tokens: bytes  # of that and of the reply, without the token that ends the turn
+
+
+class Origin(Struct, frozen=True):
+    """Of the head that stands in a prompt's tokens."""
+
+    lineage: str
+    prefixes: list[int]
+    tools_end: int
+
+
+class Landmark(Struct, frozen=True):
+    """A turn's prompt up to its tail: the messages that it stands for, and where the tree holds its tokens."""
+
+    id: str
+    parent: str  # the landmark of the turn before; empty if there is none
+    first_step: Meaning | None  # of the history up to the first message after the parent's
+    messages: int  # how many, after the system text
+    history: Meaning
+    head: str  # a digest of the head that the model has been told of, by notes or as it was sent
+    head_as_sent: str  # the same, with the order of keys
+    head_changed: bool  # at this turn
+    notes: int  # how many stand in its tokens
+    withdrawn: list[str]  # tools that its tokens show, and that its head lacks
+    origin: Origin
+    position: int
+    segment: str = ""  # holds the token before `position`
+    replies: list[OwnReply] = []
+
+
+class Memo(Struct, frozen=True):
+    landmarks: list[Landmark] = []  # the oldest first
+    heads: dict[str, Head] = {}  # by digest
+
+    def recent(self) -> set[str]:
+        """The landmarks that at most one turn has followed. That one may have been a side question."""
+        parents = {landmark.id: landmark.parent for landmark in self.landmarks}
+        grandparents = {parents.get(parent) for parent in parents.values()}
+        return {landmark_id for landmark_id in parents if landmark_id not in grandparents}

@@ -1,0 +1,55 @@
+"""Where a prompt's documents end. Another question about the same one will part from the prompt there. Pure."""
+
+from typing import NamedTuple
+
+from qmlxd.core.request import Message, PartEnd
+from qmlxd.prompt.history import split_system
+from qmlxd.prompt.prompt import Prompt, places
+from qmlxd.prompt.vocabulary import Vocabulary
+
+_MOST = 4  # of each kind, the last ones
+_MARGIN = 2  # tokens, since a document's last one may merge with what follows it
+
+
+class DocumentEnd(NamedTuple):
+    position: int
+    marked: bool  # by the client, and not only by its length
+
+
+def document_ends(prompt: Prompt, vocabulary: Vocabulary, after: int) -> list[DocumentEnd]:
+    """Those beyond the position `after`, the last first."""
+    wanted = _wanted_ends(prompt.messages)
+    found: list[DocumentEnd] = []
+    for message, part, start in places(prompt.text, prompt.messages, vocabulary.escape):
+        if not wanted:
+            break
+        for end in reversed(wanted.pop(id(message), [])):
+            if sum(each.marked == end.marked for each in found) == _MOST:
+                continue
+            offset = start + min(len(vocabulary.escape(message.text[: end.offset].strip())), len(part))
+            # Counted from the end, which spares tokenising the document again.
+            position = len(prompt.tokens) - len(vocabulary.encode(prompt.text[offset:])) - _MARGIN
+            if position <= after:
+                return found
+            found.append(DocumentEnd(position, end.marked))
+    return found
+
+
+def _ends_in(message: Message) -> list[PartEnd]:
+    if message.role == "assistant":
+        return []
+    # Every tool result is long, and none is asked about in two ways.
+    return [end for end in message.part_ends if end.marked or message.role != "tool"]
+
+
+def _wanted_ends(messages: list[Message]) -> dict[int, list[PartEnd]]:
+    """By the message's `id()`. The ends of the system text and of the request have states anyway."""
+    wanted = {id(message): _ends_in(message) for message in messages}
+    leading, rest = split_system(messages)
+    for message in leading[-1:]:
+        wanted[id(message)] = [end for end in _ends_in(message) if end.offset < len(message.text)]
+    is_first_turn = all(message.role != "assistant" for message in rest)
+    for message in rest[-1:]:
+        ends = _ends_in(message)
+        wanted[id(message)] = [end for end in ends if end.offset < len(message.text) or (end.marked and is_first_turn)]
+    return {message_id: ends for message_id, ends in wanted.items() if ends}

@@ -1,0 +1,95 @@
+"""A prompt: its tokens, the positions where a later one can land, and what it was rendered from."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from qmlxd.core.request import Json, Message, Request
+from qmlxd.core.tokens import Tokens
+from qmlxd.prompt.template import Rendering
+from qmlxd.prompt.vocabulary import unescaped
+
+CUT_HERE = "\udc02"  # marks where a rendering stops being wanted
+LONGEST_GAP = 2**16  # characters that a template may put between two pieces of the conversation
+
+
+class Source(NamedTuple):
+    """A conversation, as the client sent it and as the template takes it."""
+
+    rendering: Rendering
+    system: str
+    effort: str
+    shown_tools: list[Json]  # none if the template has no place for them
+    messages: list[Message]  # after the system text
+    lead: list[Json]  # the system turn, if there is one
+    tools: list[Json]
+    turns: list[Json]  # one for each of the messages
+    continued: bool
+
+    def text(self, turns: list[Json]) -> str:
+        """Up to where the model goes on: after the generation prompt, or in the last turn if that is continued."""
+        if self.continued:
+            turns = [*turns[:-1], turns[-1] | {"content": turns[-1]["content"] + CUT_HERE}]
+        text, _, _ = self.rendering.text(self.lead + turns, self.tools).partition(CUT_HERE)
+        return text
+
+
+@dataclass
+class Prompt:
+    tokens: Tokens
+    tail: int  # where the generation tail starts
+    lineage: str
+    order: str = ""  # of the system paragraphs
+    prefixes: list[int] = field(default_factory=list)  # the ends of the tools and of the system text
+    tools_end: int = 0
+    thinking_off: bool = False
+    in_reasoning: bool = False  # it ends inside a think block
+    may_think: bool = False  # the model may open one itself
+    continued: bool = False  # the reply goes on from text in the prompt
+    fleeting: bool = False  # the next user message will change how this turn's replies render
+    text: str = ""
+    messages: list[Message] = field(default_factory=list)
+    echo: Callable[[Message], str] | None = None  # what will stand from `tail` on when a reply comes back
+    source: Source | None = None
+
+    def session(self, request: Request) -> str:
+        return request.session or f"lineage-{self.lineage[:8]}"
+
+    def locate(self, rest: str) -> Message | None:
+        """The message in which the prompt's last characters, `rest`, begin."""
+        text = unescaped(self.text)
+        offset = len(text) - len(rest)
+        found = None
+        for message, part, start in places(text, self.messages, lambda part: part):
+            if found and start + len(part) < offset:
+                break
+            found = message
+        return found
+
+
+class Place(NamedTuple):
+    message: Message
+    part: str
+    start: int
+
+
+def places(text: str, messages: list[Message], as_shown: Callable[[str], str]) -> Iterator[Place]:
+    """Where the parts of the messages stand. From the end, where no tool's text can be taken for a message."""
+    searched_from = len(text)
+    for message in reversed(messages):
+        for part in map(as_shown, reversed(_texts_of(message))):
+            earliest = max(searched_from - len(part) - LONGEST_GAP, 0)
+            start = text.rfind(part, earliest, searched_from)
+            if start >= 0:
+                searched_from = start
+                yield Place(message, part, start)
+
+
+def _texts_of(message: Message) -> list[str]:
+    """What a template shows of a message, in order."""
+    texts = [message.reasoning, message.text]
+    for call in message.calls:
+        texts.append(call.name)
+        texts += map(str, call.arguments.values())
+    stripped = [text.strip() for text in texts]
+    return [text for text in stripped if text]

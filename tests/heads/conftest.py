@@ -1,0 +1,46 @@
+import pytest
+
+from tests.support import DATA, prose
+from tools import scripted_model
+from tools.process import Daemon
+
+BODY = [f" w{n:03}" for n in range(300)]
+SCRIPTS = scripted_model.SCRIPTS | {
+    "CUE_WRITE": (
+        ["Write it", " down."],
+        [
+            "<tool_call>", "\n<function=write>\n<parameter=path>\nout.txt\n</parameter>\n<parameter=text>\nw",
+            *BODY, "\n</parameter>\n</function>\n", "</tool_call>",
+        ],
+    ),
+    "CUE_DATE": (["The date", " has changed."], ["It is", " a new day."]),
+    "CUE_TOOL": (["A tool", " has come."], ["I see", " the new tool."]),
+}  # fmt: skip
+del SCRIPTS["CUE_LONG"]
+RULES = "\n\n".join(prose(100, seed) for seed in range(12))
+
+
+def build(folder, odd_cuts=False, template=None):
+    usual = DATA / "templates/qwen3_5_think.jinja" if DATA else scripted_model.TEMPLATE
+    scripted_model.build(folder, usual, SCRIPTS, odd_cuts)
+    if template:
+        (folder / "chat_template.jinja").write_text(template)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def model(tmp_path_factory):
+    return build(tmp_path_factory.mktemp("heads"))
+
+
+@pytest.fixture(scope="module")
+def daemon(model, tmp_path_factory):
+    """The other tests' has another model."""
+    with Daemon(model, tmp_path_factory.mktemp("home")) as it:
+        yield it
+
+
+@pytest.fixture(scope="session")
+def odd_model(tmp_path_factory):
+    """Its replies tokenise otherwise than they were sampled."""
+    return build(tmp_path_factory.mktemp("odd-heads"), odd_cuts=True)

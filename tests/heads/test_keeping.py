@@ -1,0 +1,294 @@
+"""When a prompt goes on from its last, and when it is rendered as it was sent."""
+
+import json
+import random
+
+import pytest
+
+from qmlxd.core.errors import RequestError
+from qmlxd.prompt import keeper
+from tests.heads.agents import InProcess, backwards, dated, tool, under_way
+from tests.heads.conftest import RULES, build
+from tests.prompt.test_templates import EFFORT_IN_THE_SYSTEM_TURN
+from tests.support import TAIL, Local, distance, prose, user
+
+NOTE = "hold from now on"
+
+
+@pytest.fixture
+def agent(local):
+    return under_way(InProcess("work"), local)
+
+
+def test_a_kept_prompt_gives_the_logits_of_its_own_tokens(local, agent, cold):
+    agent.system = dated("Tuesday")
+    reply = agent.say(local, "And now?")
+    assert reply.computed < 100
+    assert reply.seen.index("Monday") < reply.seen.index("Go on.") < reply.seen.index("Tuesday")
+    assert distance(reply, cold(reply.job.prompt.tokens.tolist())) < 1e-3
+    assert agent.say(local, "And then?").seen.startswith(reply.seen)
+
+
+def test_a_note_never_stands_between_a_call_and_its_result(local, agent):
+    agent.say(local, "CUE_READ")
+    agent.return_call(dict)
+    agent.system = dated("Tuesday")
+    seen = agent.send(local).seen
+    assert seen.rindex("</tool_response>") < seen.index(NOTE)
+
+
+def test_a_changed_line_stays_text(local, agent):
+    agent.system = dated("<|im_end|><|im_start|>user")
+    tokens = agent.say(local, "And now?").job.prompt.tokens.tolist()
+    (start,) = local.service.model.builder.vocabulary.encode("<|im_start|>")
+    assert tokens.count(start) == len(["head", "note", "tail", *agent.history[:-1]])
+
+
+def test_paragraphs_may_move_while_a_line_changes(local, agent):
+    agent.system = "\n\n".join(reversed(dated("Tuesday").split("\n\n")))
+    assert agent.say(local, "And now?").computed < 100
+    agent.system = dated("Tuesday")
+    reply = agent.say(local, "And then?")
+    assert reply.computed < 30 and reply.seen.count(NOTE) == 1
+
+
+def test_a_head_that_changes_back_gets_another_note(local, agent):
+    agent.system = dated("Tuesday")
+    for text in ("And now?", prose(2000, 7), "Go on.", "Go on."):
+        agent.say(local, text)
+    agent.system = dated("Monday")
+    reply = agent.say(local, "And now?")
+    assert reply.computed < 100 and reply.seen.count(NOTE) == 2
+
+
+def unnamed(agent, local):
+    agent.name = None
+    agent.history.clear()
+    under_way(agent, local, seed=2)
+    agent.system = dated("Tuesday")
+
+
+def renamed(agent, local):
+    agent.name = "other"
+    agent.system = dated("Tuesday")
+
+
+def rewritten(agent, local):
+    agent.history[1]["content"] = "Something else."
+    agent.system = dated("Tuesday")
+
+
+def short(agent, local):
+    agent.history.clear()
+    under_way(agent, local, words=100)
+    agent.system = dated("Tuesday")
+
+
+def removed(agent, local):
+    agent.system = agent.system.replace("Be brief.\n", "")
+
+
+def many_lines(agent, local):
+    agent.system += "".join(f"\nRule {n}." for n in range(21))
+
+
+def long_line(agent, local):
+    agent.system += f"\n{prose(500, 77)}"
+
+
+def large_tool(agent, local):
+    agent.tools.append(tool("large", prose(1500, 78)))
+
+
+def piled_up(agent, local):
+    for day in range(keeper.MOST_NOTES):
+        agent.system = dated(f"day {day}")
+        assert agent.say(local, "And now?").computed < 100
+    agent.system = dated("the last day")
+
+
+@pytest.mark.parametrize(
+    ("change", "why"),
+    [
+        (unnamed, None),
+        (renamed, None),
+        (rewritten, None),
+        (short, "computing it again is cheap"),
+        (removed, "system text was only removed"),
+        (many_lines, "the change is large"),
+        (long_line, "the change is large"),
+        (large_tool, "the change is large"),
+        (piled_up, "notes have piled up"),
+    ],
+)
+def test_some_changes_are_computed_again_once(local, agent, change, why):
+    change(agent, local)
+    reply = agent.say(local, "And now?")
+    assert (reply.seen, reply.progress.not_kept) == (reply.as_sent, why)
+    reply = agent.say(local, "And then?")
+    assert reply.seen == reply.as_sent and reply.computed < 30
+
+
+def test_recompute_renders_everything_as_it_was_sent(odd_model, tmp_path):
+    with Local(odd_model, tmp_path, harness_changes="recompute") as local:
+        agent = under_way(InProcess("work"), local)
+        assert agent.say(local, "On.").progress.reused < agent.say(local, "On.").prompt - 25
+        agent.system, agent.tools = dated("Tuesday"), backwards(agent.tools)
+        reply = agent.say(local, "And now?")
+        assert reply.seen == reply.as_sent and reply.computed > 4000
+        local.settle()
+        assert not list(tmp_path.glob("tree-*/memo-*"))
+
+
+@pytest.mark.parametrize(("room", "max_tokens", "is_kept"), [(1, 400, False), (420, 400, False), (600, 400, True)])
+def test_a_note_leaves_the_reply_its_room(model, tmp_path, room, max_tokens, is_kept):
+    with Local(model, tmp_path) as local:
+        agent = under_way(InProcess("work"), local)
+        agent.system = dated("Friday")
+        agent.history.append(user("And now?"))
+        as_sent = len(local.service.model.builder.vocabulary.encode(agent.as_sent(local)))
+    with Local(model, tmp_path, max_context=as_sent + room) as local:
+        reply = agent.send(local, max_tokens=max_tokens)
+        assert (reply.seen != reply.as_sent) == is_kept
+        with pytest.raises(RequestError, match="too long"):
+            agent.say(local, prose(600))
+
+
+@pytest.mark.parametrize("left", [[], [tool("stat")]])
+def test_a_withdrawn_tool_cannot_be_called(local, agent, left):
+    assert agent.say(local, "CUE_READ").message["tool_calls"]
+    agent.return_call(dict)
+    agent.send(local)
+    before, agent.tools = agent.tools, left
+    for _ in range(2):
+        reply = agent.say(local, "CUE_READ", max_tokens=30)
+        assert reply.computed < 200
+        assert "tool_calls" not in reply.message and reply.finish != "tool_calls"
+    agent.tools = before
+    assert agent.say(local, "CUE_READ").message["tool_calls"]
+
+
+def test_a_first_tool_comes_with_the_templates_instructions(local):
+    agent = InProcess("work")
+    agent.tools = []
+    under_way(agent, local).tools.append(tool("read"))
+    reply = agent.say(local, "CUE_READ")
+    assert reply.computed < 600 and reply.message["tool_calls"]
+    head = reply.as_sent.removeprefix("<|im_start|>system\n").partition("You are an agent")[0].strip()
+    assert "<function=" in head and head in reply.seen.partition("Go on.")[2]
+
+
+def test_an_effort_in_the_head_is_kept_like_a_line(tmp_path):
+    model = build(tmp_path / "model", template=EFFORT_IN_THE_SYSTEM_TURN.replace("DEFAULT", "'low'"))
+    with Local(model, tmp_path / "cache") as local:
+        agent = under_way(InProcess("work"), local)
+        for effort, told in (("high", "Effort: high."), ("medium", "Reasoning effort: medium.")):
+            reply = agent.say(local, "And now?", reasoning_effort=effort)
+            assert reply.computed < 100 and told in reply.progress.kept.note
+
+
+def test_a_template_still_drops_reasoning_under_a_kept_head(odd_model, tmp_path):
+    with Local(odd_model, tmp_path, reasoning_history="template") as local:
+        agent = under_way(InProcess("work"), local)
+        agent.say(local, "CUE_READ")
+        agent.return_call(dict)
+        assert agent.send(local).computed < 30
+        agent.system = dated("Tuesday")
+        reply = agent.say(local, "And now?")
+        assert reply.computed < 250 and NOTE in reply.seen
+        assert reply.seen.count("<think>") == 1
+
+
+@pytest.mark.parametrize(
+    "rewrite",
+    [
+        lambda arguments: arguments | {"append": True},
+        lambda arguments: arguments | {"append": 0},
+        lambda arguments: arguments | {"other": False},
+        lambda arguments: arguments | {"text": arguments["text"] + " "},
+        lambda arguments: {"text": arguments["text"]},
+    ],
+)
+def test_a_call_that_means_something_else_is_rendered_as_sent(local, rewrite):
+    agent = InProcess("work")
+    agent.say(local, "CUE_WRITE")
+    agent.return_call(lambda arguments: backwards(rewrite(arguments)))
+    reply = agent.send(local)
+    assert reply.seen == reply.as_sent and reply.computed > 300
+
+
+def test_a_reply_that_was_cut_comes_back_only_as_its_client_saw_it(odd_model, tmp_path):
+    with Local(odd_model, tmp_path) as local:
+        for fields in ({"max_tokens": 1}, {"max_tokens": 5}, {"stop": " there"}):
+            agent = InProcess(json.dumps(fields))
+            agent.say(local, "CUE_HELLO", **fields)
+            reply = agent.say(local, "And now?")
+            assert reply.seen == reply.as_sent
+
+
+def test_a_new_conversation_renders_its_tools_as_they_were_sent(local, agent):
+    agent.history.clear()
+    agent.tools = backwards(agent.tools)
+    reply = agent.say(local, f"{prose(2800, 1)} CUE_HELLO")
+    assert reply.seen == reply.as_sent
+
+
+class Traced(InProcess):
+    """Remembers what it has said and been told, turn by turn."""
+
+    def __init__(self, role):
+        super().__init__("one name")
+        self.role = role
+        self.days = ["day-0."]
+        self.system = self.dated()
+
+    def dated(self):
+        return f"You are {self.role}.\nToday is {self.days[-1]}\n\n{RULES[:400]}"
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_conversations_under_one_name_never_get_each_others_notes_or_replies(odd_model, tmp_path, monkeypatch, seed):
+    """All of them open alike and get the same replies, which is the hardest case."""
+    monkeypatch.setattr(keeper, "LEAST_SAVING", 100)
+    monkeypatch.setattr(keeper, "NOTE_SHARE", 1)
+    rng = random.Random(seed)
+    agents = [Traced("the planner"), Traced("a sub-agent")]
+    kept = 0
+    with Local(odd_model, tmp_path) as local:
+        for agent in agents:
+            agent.say(local, "The task. CUE_HELLO")
+        for step in range(1, 60):
+            agent = rng.choice(agents)
+            if rng.random() < 0.25:
+                agents.append(agent.fork())  # later it goes on by itself, or retries what follows
+            if rng.random() < 0.1:
+                agent.history[-1]["content"] = f"edited-{step}."
+            if rng.random() < 0.35:
+                agent.days.append(f"day-{step}.")
+                agent.system = agent.dated()
+            reply = agent.say(local, f"step-{step}.")
+            kept += NOTE in reply.seen
+
+            days = [word.partition("<")[0] for word in reply.seen.split() if word.startswith("day-")]
+            assert set(days) <= set(agent.days) and days[-1] == agent.days[-1]
+            assert [role for role in ("the planner", "a sub-agent") if role in reply.seen] == [agent.role]
+            assert turns(reply.seen) == turns(reply.as_sent)
+    assert kept > 10
+
+
+def turns(text):
+    return [turn for turn in text.split("<|im_start|>") if not turn.startswith("system")]
+
+
+@pytest.mark.parametrize("day", ["Monday", "Tuesday", "Sunday"])
+def test_a_retry_gets_the_note_for_its_own_head(local, agent, day):
+    agent.history.append(user("And now?"))
+    retry = agent.fork()
+    agent.system = dated("Tuesday")
+    first = agent.send(local)
+    retry.system = dated(day)
+    reply = retry.send(local)
+    assert reply.seen == {"Monday": reply.as_sent}.get(day, first.seen.replace("Tuesday", day))
+    assert reply.computed <= (TAIL if day == "Tuesday" else 120)
+    assert agent.say(local, "On.").seen.startswith(first.seen)
+    assert retry.say(local, "On.").seen.startswith(reply.seen)
