@@ -19,6 +19,7 @@ Changed = Literal["system text", "tools", "effort", "order", "reply"]
 NotKept = Literal[
     "computing it again is cheap",
     "the change is large",
+    "a note could not say which line has changed",
     "notes have piled up",
     "system text was only removed",
     "the reply would have too little room",

@@ -13,7 +13,7 @@ def smallest_gain(spacing: int) -> int:
 
 
 def shortest_document(spacing: int) -> int:
-    return spacing // 4
+    return spacing // 8
 
 
 def plan_marks(start: int, tail: int, prefixes: list[int], spacing: int | None, reach: int) -> Marks:
