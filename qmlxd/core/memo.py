@@ -61,7 +61,7 @@ class Landmark(Struct, frozen=True):
     head_as_sent: str  # the same, with the order of keys
     head_changed: bool  # at this turn
     notes: int  # how many stand in its tokens
-    withdrawn: list[str]  # tools that its tokens show, and that its head lacks
+    withdrawn: list[str]  # tools that the conversation once had, and that its head lacks
     origin: Origin
     position: int
     segment: str = ""  # holds the token before `position`

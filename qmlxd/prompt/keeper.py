@@ -67,7 +67,7 @@ class Result(NamedTuple):
     sequel: Sequel | None = None
     kept: Kept | None = None  # None: the prompt is as it was sent
     not_kept: NotKept | None = None  # why a changed head is computed again
-    withdrawn: frozenset[str] = frozenset()  # tools that the prompt shows, and that cannot be called
+    withdrawn: frozenset[str] = frozenset()  # tools that the conversation once had, and that cannot be called
 
 
 class _Plan(NamedTuple):
@@ -184,7 +184,14 @@ class _Keeper:
     def _as_sent(self, nearest: Landmark | None, not_kept: NotKept | None = None) -> Result:
         sent = self._sent
         origin = Origin(sent.lineage, sent.prefixes, sent.tools_end)
-        return Result(sent, self._sequel(sent, nearest, origin, notes=0, withdrawn=[]), not_kept=not_kept)
+        withdrawn = self._withdrawn_since(nearest) if nearest else []
+        sequel = self._sequel(sent, nearest, origin, notes=0, withdrawn=withdrawn)
+        return Result(sent, sequel, not_kept=not_kept, withdrawn=frozenset(withdrawn) - self._callable)
+
+    def _withdrawn_since(self, landmark: Landmark) -> list[str]:
+        """Even under a new head, the history may show calls to them."""
+        old = self._landmarks.head_of(landmark) or self._head
+        return sorted({*landmark.withdrawn, *old.tools} - self._head.tools.keys())
 
     def _kept(self, plan: _Plan) -> Result:
         landmark, change, splice = plan
@@ -203,8 +210,7 @@ class _Keeper:
             tools_end=origin.tools_end,
         )
         notes = landmark.notes + bool(change)
-        old = self._landmarks.head_of(landmark) or self._head
-        withdrawn = sorted({*landmark.withdrawn, *old.tools} - self._head.tools.keys())
+        withdrawn = self._withdrawn_since(landmark)
         sequel = self._sequel(prompt, landmark, origin, notes, withdrawn)
         return Result(prompt, sequel, self._report(plan, notes), withdrawn=frozenset(withdrawn) - self._callable)
 

@@ -29,7 +29,10 @@ class Landmarks:
         def rank(landmark: Landmark) -> tuple[float, int, bool]:
             return distances[landmark.head], -landmark.messages, not self.reply_after(landmark)
 
-        return min(reversed(ends), key=rank, default=None)
+        best = min(reversed(ends), key=rank, default=None)
+        if best and best.head != self._head and self._has_a_rival(best, ends):
+            return None
+        return best
 
     def ancestors(self, landmark: Landmark) -> Iterator[Landmark]:
         parent = self._by_id.get(landmark.parent)
@@ -61,6 +64,11 @@ class Landmarks:
             return True
         steps = [child.first_step for child in children if child.first_step]
         return any(self._history.begins_with(landmark.messages + 1, step) for step in steps)
+
+    def _has_a_rival(self, best: Landmark, ends: list[Landmark]) -> bool:
+        """Whether forks have said the same under other heads, so that the request may be of either."""
+        since = min(best.messages, self._history.last_reply)
+        return any(landmark.messages >= since and landmark.head != best.head for landmark in ends)
 
     def _last_on_their_branches(self, landmarks: list[Landmark]) -> list[Landmark]:
         followed: set[str] = set()

@@ -60,8 +60,9 @@ class History:
             added = schemas.meaning_of(message)
             as_sent = _chained(before.as_sent, added.as_sent)
             self._starts.append(Meaning(as_sent, _chained(before.without_defaults, added.without_defaults)))
-        replies = (place for place, message in enumerate(messages) if message.role == "assistant")
-        self._first_reply = next(replies, len(messages))
+        replies = [place for place, message in enumerate(messages) if message.role == "assistant"]
+        self._first_reply = min(replies, default=len(messages))
+        self.last_reply = max(replies, default=len(messages))  # its place among the messages
 
     @property
     def has_replies(self) -> bool:

@@ -1,4 +1,4 @@
-"""A kept head still shows tools that the client has withdrawn. A call to one reaches the client only as a remark."""
+"""A kept head, or a history, still shows withdrawn tools. A call to one reaches the client only as a remark."""
 
 from collections.abc import Set
 

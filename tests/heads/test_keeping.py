@@ -44,6 +44,14 @@ def test_a_changed_line_stays_text(local, agent):
     assert tokens.count(start) == len(["head", "note", "tail", *agent.history[:-1]])
 
 
+def test_a_note_says_where_a_line_belongs(local):
+    agent = InProcess("work")
+    agent.system += "\n\nYou may run:\n- ls\n\nNever run:\n- rm"
+    under_way(agent, local).system += "\n- git push"
+    note = agent.say(local, "And now?").progress.kept.note
+    assert note == 'These system instructions hold from now on, below "Never run:":\n- git push'
+
+
 def test_paragraphs_may_move_while_a_line_changes(local, agent):
     agent.system = "\n\n".join(reversed(dated("Tuesday").split("\n\n")))
     assert agent.say(local, "And now?").computed < 100
@@ -100,6 +108,20 @@ def large_tool(agent, local):
     agent.tools.append(tool("large", prose(1500, 78)))
 
 
+def twin(agent, local):
+    agent.system += "\n\nBe kind.\n\nBe quick.\n\nBe kind."
+    agent.say(local, "On.")
+    agent.system = agent.system.removesuffix("kind.") + "blunt."
+
+
+def forked(agent, local):
+    other = agent.fork()
+    other.system = dated("Friday")
+    for each in (agent, other):
+        each.say(local, "On.")
+    agent.system = dated("Tuesday")
+
+
 def piled_up(agent, local):
     for day in range(keeper.MOST_NOTES):
         agent.system = dated(f"day {day}")
@@ -118,6 +140,8 @@ def piled_up(agent, local):
         (many_lines, "the change is large"),
         (long_line, "the change is large"),
         (large_tool, "the change is large"),
+        (twin, "a note could not say which line has changed"),
+        (forked, None),
         (piled_up, "notes have piled up"),
     ],
 )
@@ -164,6 +188,9 @@ def test_a_withdrawn_tool_cannot_be_called(local, agent, left):
         reply = agent.say(local, "CUE_READ", max_tokens=30)
         assert reply.computed < 200
         assert "tool_calls" not in reply.message and reply.finish != "tool_calls"
+    agent.system = agent.system.replace("Be brief.\n", "")
+    reply = agent.say(local, "CUE_READ", max_tokens=30)
+    assert reply.seen == reply.as_sent and "tool_calls" not in reply.message
     agent.tools = before
     assert agent.say(local, "CUE_READ").message["tool_calls"]
 
@@ -187,15 +214,19 @@ def test_an_effort_in_the_head_is_kept_like_a_line(tmp_path):
             assert reply.computed < 100 and told in reply.progress.kept.note
 
 
-def test_a_template_still_drops_reasoning_under_a_kept_head(odd_model, tmp_path):
+@pytest.mark.parametrize("loop_steps", [0, 3])
+def test_a_template_still_drops_reasoning_under_a_kept_head(odd_model, tmp_path, loop_steps):
     with Local(odd_model, tmp_path, reasoning_history="template") as local:
         agent = under_way(InProcess("work"), local)
         agent.say(local, "CUE_READ")
         agent.return_call(dict)
         assert agent.send(local).computed < 30
         agent.system = dated("Tuesday")
+        for _ in range(loop_steps):
+            agent.history.append({"role": "tool", "tool_call_id": "late", "content": "CUE_DONE"})
+            assert agent.send(local).computed < 100
         reply = agent.say(local, "And now?")
-        assert reply.computed < 250 and NOTE in reply.seen
+        assert reply.computed < 300 and NOTE in reply.seen
         assert reply.seen.count("<think>") == 1
 
 
@@ -266,7 +297,7 @@ def test_conversations_under_one_name_never_get_each_others_notes_or_replies(odd
             if rng.random() < 0.35:
                 agent.days.append(f"day-{step}.")
                 agent.system = agent.dated()
-            reply = agent.say(local, f"step-{step}.")
+            reply = agent.say(local, rng.choice([f"step-{step}.", "Go on."]))
             kept += NOTE in reply.seen
 
             days = [word.partition("<")[0] for word in reply.seen.split() if word.startswith("day-")]

@@ -15,6 +15,7 @@ from qmlxd.store.index.tree import Segment
 
 MOST_LANDMARKS = 256
 MOST_BYTES = 4 * MiB
+_NEWEST_HEADS = 4  # a template that drops reasoning goes back to the last user message, and to its head
 _MOST_REPLIES = 4  # to one turn, for a client that chooses among several
 
 
@@ -146,8 +147,10 @@ def _newest_replies(replies: list[OwnReply]) -> list[OwnReply]:
 
 
 def _with_only(landmarks: list[Landmark], heads: dict[str, Head]) -> Memo:
-    """Only the recent ones keep their replies and their heads. The others' replies stand in later landmarks."""
+    """Only the recent ones keep their replies. The others' stand in later landmarks."""
     recent = Memo(landmarks).recent()
     trimmed = [each if each.id in recent or not each.replies else replace(each, replies=[]) for each in landmarks]
     wanted = {landmark.head for landmark in landmarks if landmark.id in recent}
+    newest_first = list(dict.fromkeys(landmark.head for landmark in reversed(landmarks)))
+    wanted.update(newest_first[:_NEWEST_HEADS])
     return Memo(trimmed, {digest: head for digest, head in heads.items() if digest in wanted})
