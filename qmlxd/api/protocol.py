@@ -246,8 +246,8 @@ class Piece(NamedTuple):
     marked: bool = False  # with `cache_control`
 
 
-def text_of(content: Content, system: bool = False) -> str:
-    return join([piece.text for piece in pieces_of(content)], system)
+def text_of(content: Content) -> str:
+    return join([piece.text for piece in pieces_of(content)])
 
 
 def pieces_of(content: Content) -> list[Piece]:
@@ -273,8 +273,8 @@ def message_of(role: Role, pieces: list[Piece], index: int | None) -> Message:
     return message
 
 
-def join(texts: list[str], system: bool = False) -> str:
-    return message_of("system" if system else "user", list(map(Piece, texts)), None).text
+def join(texts: list[str]) -> str:
+    return message_of("user", list(map(Piece, texts)), None).text
 
 
 def _between(before: str, text: str, system: bool) -> str:

@@ -47,9 +47,9 @@ def _wanted_ends(messages: list[Message]) -> dict[int, list[PartEnd]]:
     wanted = {id(message): _ends_in(message) for message in messages}
     leading, rest = split_system(messages)
     for message in leading[-1:]:
-        wanted[id(message)] = [end for end in _ends_in(message) if end.offset < len(message.text)]
+        wanted[id(message)] = [end for end in wanted[id(message)] if end.offset < len(message.text)]
     is_first_turn = all(message.role != "assistant" for message in rest)
     for message in rest[-1:]:
-        ends = _ends_in(message)
+        ends = wanted[id(message)]
         wanted[id(message)] = [end for end in ends if end.offset < len(message.text) or (end.marked and is_first_turn)]
     return {message_id: ends for message_id, ends in wanted.items() if ends}

@@ -3,7 +3,7 @@
 A kept prompt is an earlier prompt, then our own reply to it, then the rest as it was sent. If the head has really
 changed, a note in that rest says how. docs/clients.md has the rules and the bounds.
 
-`keep` runs on the threads that prepare requests, and `Sequel.landmark` on the worker's. Nothing is shared.
+`keep` runs on the threads that prepare requests, and `Sequel.with_reply` on the worker's. Nothing is shared.
 """
 
 from dataclasses import dataclass, replace
@@ -184,9 +184,12 @@ class _Keeper:
     def _as_sent(self, nearest: Landmark | None, not_kept: NotKept | None = None) -> Result:
         sent = self._sent
         origin = Origin(sent.lineage, sent.prefixes, sent.tools_end)
+        return self._result(sent, nearest, origin, notes=0)._replace(not_kept=not_kept)
+
+    def _result(self, prompt: Prompt, nearest: Landmark | None, origin: Origin, notes: int) -> Result:
         withdrawn = self._withdrawn_since(nearest) if nearest else []
-        sequel = self._sequel(sent, nearest, origin, notes=0, withdrawn=withdrawn)
-        return Result(sent, sequel, not_kept=not_kept, withdrawn=frozenset(withdrawn) - self._callable)
+        sequel = self._sequel(prompt, nearest, origin, notes, withdrawn)
+        return Result(prompt, sequel, withdrawn=frozenset(withdrawn) - self._callable)
 
     def _withdrawn_since(self, landmark: Landmark) -> list[str]:
         """Even under a new head, the history may show calls to them."""
@@ -210,9 +213,7 @@ class _Keeper:
             tools_end=origin.tools_end,
         )
         notes = landmark.notes + bool(change)
-        withdrawn = self._withdrawn_since(landmark)
-        sequel = self._sequel(prompt, landmark, origin, notes, withdrawn)
-        return Result(prompt, sequel, self._report(plan, notes), withdrawn=frozenset(withdrawn) - self._callable)
+        return self._result(prompt, landmark, origin, notes)._replace(kept=self._report(plan, notes))
 
     def _report(self, plan: _Plan, notes: int) -> Kept:
         """Only what is new at this turn counts as saved. Computing it again once would have mended the rest."""

@@ -7,6 +7,7 @@ import pytest
 from tests.support import DATA, TAIL, data_files, prose, user
 from tools import replay, scripted_model
 from tools.process import Daemon
+from tools.recordings import SHORT_REPLY
 
 
 @pytest.mark.parametrize(("odd_cuts", "most"), [(False, 1.10), (True, 1.10)])
@@ -60,7 +61,7 @@ RECORDED = data_files("traffic", ".jsonl", "claude-code-tui", "claude-code", "co
 def test_a_request_that_extends_an_earlier_one_repeats_at_most_its_tail(daemon, file):
     earlier, extensions = [], 0
     for request in map(json.loads, file.read_text().splitlines()) if file else small_session():
-        body = request["body"] | {"max_tokens": 64, "max_completion_tokens": 64, "max_output_tokens": 64}
+        body = request["body"] | SHORT_REPLY
         response = daemon.http.post(request["path"], json=body, headers=request["headers"])
         assert response.status_code == 200, response.text
         if "count_tokens" in request["path"]:
