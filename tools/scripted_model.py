@@ -1,6 +1,6 @@
 """Write a tiny Qwen3.5-MoE model folder whose real forward pass says scripted replies.
 
-    python -m tools.scripted_model OUT [--template FILE] [--scripts FILE.json] [--odd-cuts] [--mtp]
+    python -m tools.scripted_model OUT [--template FILE] [--scripts FILE.json] [--odd-cuts] [--mtp] [--vision]
 
 Any mlx-lm server loads the folder unchanged, so it tests a server from outside.
 
@@ -15,6 +15,9 @@ differently from how it was sampled, as a real model's reply sometimes does.
 
 With --mtp, mtp.safetensors holds a prediction head that passes the token's embedding through.
 So it predicts a scripted reply wherever one token settles the next.
+
+With --vision, a tower turns a colour into a cue: a red image picks the first script, a green
+one the second and a blue one the third.
 """
 
 import argparse
@@ -32,6 +35,15 @@ from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_toke
 TEMPLATE = Path(__file__).with_name("scripted_template.jinja")
 SPECIAL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
 MARKERS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>"]
+VISION_TOKENS = {
+    "vision_start_token_id": "<|vision_start|>",
+    "image_token_id": "<|image_pad|>",
+    "vision_end_token_id": "<|vision_end|>",
+}
+TOWER = {
+    "depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "patch_size": 16,
+    "spatial_merge_size": 2, "temporal_patch_size": 2, "out_hidden_size": 128, "num_position_embeddings": 16,
+}  # fmt: skip
 WORDS = r"[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 
 # Each reply is (thinking, answer). A piece has one follower, so it may stand only once in all
@@ -218,6 +230,63 @@ def add_head(folder: Path) -> None:
     mx.save_safetensors(str(folder / "mtp.safetensors"), {f"mtp.{name}": value for name, value in head.items()})
 
 
+def tower_shapes(config: dict) -> dict[str, tuple[int, ...]]:
+    """As a converted model has them."""
+    width = config["hidden_size"]
+    merged = width * config["spatial_merge_size"] ** 2
+    patch = config["patch_size"]
+    layers = {
+        "patch_embed.proj": (width, config["temporal_patch_size"], patch, patch, 3),
+        "merger.norm": (width,),
+        "merger.linear_fc1": (merged, merged),
+        "merger.linear_fc2": (config["out_hidden_size"], merged),
+    }
+    block = {
+        "norm1": (width,),
+        "norm2": (width,),
+        "attn.qkv": (3 * width, width),
+        "attn.proj": (width, width),
+        "mlp.linear_fc1": (config["intermediate_size"], width),
+        "mlp.linear_fc2": (width, config["intermediate_size"]),
+    }
+    layers |= {f"blocks.{n}.{name}": shape for n in range(config["depth"]) for name, shape in block.items()}
+    shapes = {"pos_embed.weight": (config["num_position_embeddings"], width)}
+    for name, shape in layers.items():
+        shapes |= {f"{name}.weight": shape, f"{name}.bias": shape[:1]}
+    return shapes
+
+
+def add_tower(folder: Path, depth: int = 1) -> None:
+    """Its blocks pass their input through."""
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer.add_special_tokens(list(VISION_TOKENS.values()))
+    tokenizer.save(str(folder / "tokenizer.json"))
+    trunk = mx.load(str(folder / "model.safetensors"))
+    for name, constant in (("model.embed_tokens", 8), ("lm_head", -10)):  # rows for those tokens
+        rows = mx.zeros((64, HIDDEN))
+        rows[:, ONE] = constant
+        trunk[f"language_model.{name}.weight"] = mx.concatenate([trunk[f"language_model.{name}.weight"], rows])
+    mx.eval(trunk)
+    mx.save_safetensors(str(folder / "model.safetensors"), trunk, {"format": "mlx"})
+
+    config = json.loads((folder / "config.json").read_text())
+    config["text_config"]["vocab_size"] += 64
+    config["vision_config"] = TOWER | {"depth": depth}
+    config |= {name: tokenizer.token_to_id(token) for name, token in VISION_TOKENS.items()}
+    (folder / "config.json").write_text(json.dumps(config, indent=1))
+
+    tower = {name: mx.zeros(shape) for name, shape in tower_shapes(config["vision_config"]).items()}
+    tower["merger.norm.weight"] += 1
+    tower["merger.linear_fc2.bias"][ONE] = 8
+    for colour in range(3):
+        tower["patch_embed.proj.weight"][colour, ..., colour] = 1 / (2 * TOWER["patch_size"] ** 2)
+        tower["patch_embed.proj.bias"][colour] = 1
+        tower["merger.linear_fc1.weight"][colour, colour] = 1
+        tower["merger.linear_fc2.weight"][CUE + colour, colour] = 8 / (TOWER["hidden_size"] - 1) ** 0.5
+    named = {f"vision_tower.{name}": value for name, value in tower.items()}
+    mx.save_safetensors(str(folder / "model-vision.safetensors"), named, {"format": "mlx"})
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("out", type=Path)
@@ -225,7 +294,10 @@ if __name__ == "__main__":
     parser.add_argument("--scripts", type=Path, help='JSON: {"CUE": [[thinking pieces], [answer pieces]], ...}')
     parser.add_argument("--odd-cuts", action="store_true")
     parser.add_argument("--mtp", action="store_true")
+    parser.add_argument("--vision", action="store_true")
     args = parser.parse_args()
     build(args.out, args.template, json.loads(args.scripts.read_text()) if args.scripts else SCRIPTS, args.odd_cuts)
     if args.mtp:
         add_head(args.out)
+    if args.vision:
+        add_tower(args.out)

@@ -116,7 +116,10 @@ class _Handlers:
             "max_tokens": context,
             **dict.fromkeys(("capabilities", "line", "deprecated_at", "retires_at")),
         }
-        return openai | anthropic | {"context_length": context, "max_model_len": context}
+        modalities = ["text", "image"] if await self._backend.sees() else ["text"]
+        return (
+            openai | anthropic | {"context_length": context, "max_model_len": context, "input_modalities": modalities}
+        )
 
     async def _models(self, http: HttpRequest) -> Response:
         page = {"has_more": False, "first_id": self._name, "last_id": self._name}

@@ -1,5 +1,6 @@
 """Read a request's body and its session's name."""
 
+import re
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
@@ -14,13 +15,17 @@ from qmlxd.core.request import Json
 from qmlxd.core.units import MiB
 
 T = TypeVar("T")
-MAX_BYTES = 64 * MiB
+MAX_BYTES = 256 * MiB
+MAX_BYTES_BESIDE_IMAGES = 64 * MiB
 MAX_MESSAGES = 100_000
 MAX_TOOLS = 10_000
 MAX_HELD_BYTES = 512 * MiB  # by all large bodies together
 MAX_PAUSE_SECONDS = 30.0
 MIN_BYTES_A_SECOND = 16 * 1024
 _LARGE_BYTES = MiB
+_IMAGE_FIELD = re.compile(rb'"(?:url|image_url|image|data)"\s{0,8}:\s{0,8}"[^"]{256}')
+_SCAN_BYTES = 2**18  # at a time, so that other threads get their turn
+_SCAN_OVERLAP = 512
 _LONGEST_SESSION_NAME = 128
 _SMALL_BYTES = 2**16  # parsed sooner than a thread could be woken
 # A sub-agent that names its parent shares the parent's session.
@@ -86,7 +91,23 @@ def too_large(how: str) -> RequestError:
     return RequestError(f"the request's body {how}", status=413, code="request_too_large")
 
 
+def is_too_much_text(data: bytes | bytearray) -> bool:
+    """Whether JSON is over the limit even without its images. Text costs far more to parse than they do."""
+    images = 0
+    position = 0
+    while len(data) - images > MAX_BYTES_BESIDE_IMAGES >= position - images:
+        found = _IMAGE_FIELD.search(data, position, position + _SCAN_BYTES + _SCAN_OVERLAP)
+        if found:
+            position = max(data.find(b'"', found.end()), found.end())
+            images += position - found.start()
+        else:
+            position += _SCAN_BYTES
+    return len(data) - images > MAX_BYTES_BESIDE_IMAGES
+
+
 def parse(data: bytearray) -> Json:
+    if is_too_much_text(data):
+        raise too_large(f"is over {MAX_BYTES_BESIDE_IMAGES // MiB} MiB, apart from its images")
     try:
         body = jsontext.loads(data)
     except jsontext.TooManyValuesError as error:

@@ -7,7 +7,8 @@ from msgspec import Meta, Struct
 
 from qmlxd.api import protocol
 from qmlxd.api.body import check_arguments
-from qmlxd.api.protocol import Adapter, Body, Content, Unsupported, frame
+from qmlxd.api.content import Content, message_of, pieces_of, text_of
+from qmlxd.api.protocol import Adapter, Body, Unsupported, frame
 from qmlxd.core import jsontext
 from qmlxd.core.errors import refuse
 from qmlxd.core.events import Arguments, CallStart, Done, Event, Failed, Logprob, Reasoning, Text, Usage
@@ -57,7 +58,7 @@ class _Message(Struct):
 
     def translate(self, index: int) -> Message:
         role = _ROLES.get(self.role, "tool")
-        message = protocol.message_of(role, protocol.pieces_of(self.content), index)
+        message = message_of(role, pieces_of(self.content), index)
         message.call_id = self.tool_call_id or ""
         if role == "assistant":
             message.reasoning = self._reasoning()
@@ -86,7 +87,7 @@ def predicted_text(prediction: Prediction | str | None) -> str | None:
     if not isinstance(prediction, Prediction):
         return prediction
     if isinstance(prediction.content, list):  # pieces of one text, so nothing goes between them
-        return "".join(protocol.text_of([part]) for part in prediction.content)
+        return "".join(text_of([part]) for part in prediction.content)
     return prediction.content or ""
 
 

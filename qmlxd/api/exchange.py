@@ -6,8 +6,8 @@ It runs on the event loop, but for `_Inbox.put`, which the worker's thread calls
 import asyncio
 import time
 from collections import deque
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -23,10 +23,12 @@ from qmlxd.api.protocol import Adapter
 from qmlxd.core.errors import RequestError
 from qmlxd.core.events import Done, Event, Failed, merged
 from qmlxd.core.ids import without_secret
-from qmlxd.core.request import Json
+from qmlxd.core.request import Json, Request
+from qmlxd.core.units import GiB
 
 KEEP_ALIVE_SECONDS = 2.0
 MAX_OPEN = 1024
+MAX_OPEN_IMAGE_BYTES = 2 * GiB  # a request holds its images until it ends
 _FLUSH_SECONDS = 0.02  # tokens that come faster share a frame, which leaves the interpreter to the worker
 _UNSTREAMED_FLUSH_SECONDS = 1  # only the end is awaited, and that wakes the loop at once
 _EVENTS_WORTH_A_THREAD = 1000  # to render as one answer
@@ -87,6 +89,7 @@ class Generate:
         self._translate = translate
         self._bodies = body.Bodies()
         self._open = 0
+        self._image_bytes = 0
 
     async def read(self, http: HttpRequest) -> Adapter:
         adapter, is_large = await self._bodies.read(http, partial(self._translate, http.scope["path"]))
@@ -105,8 +108,23 @@ class Generate:
 
     async def _serve(self, http: HttpRequest, send: Send) -> None:
         arrived = time.monotonic()
-        inbox = _Inbox()
         adapter = await self.read(http)
+        with self._holding_images(adapter.request):
+            await self._answer(adapter, arrived, http, send)
+
+    @contextmanager
+    def _holding_images(self, request: Request) -> Iterator[None]:
+        size = sum(len(image.source) for image in request.images)
+        if self._image_bytes + size > MAX_OPEN_IMAGE_BYTES:
+            raise RequestError("the open requests hold too many images", status=429, code="too_many_requests")
+        self._image_bytes += size
+        try:
+            yield
+        finally:
+            self._image_bytes -= size
+
+    async def _answer(self, adapter: Adapter, arrived: float, http: HttpRequest, send: Send) -> None:
+        inbox = _Inbox()
         request_id = without_secret(adapter.id)
         adapter.accepted = await self._backend.submit(adapter.request, request_id, arrived, inbox.put)
         try:

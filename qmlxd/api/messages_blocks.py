@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from qmlxd.api import protocol
 from qmlxd.api.body import too_large
-from qmlxd.api.protocol import Part, Piece
+from qmlxd.api.content import Part, Piece, join, merged, message_of
 from qmlxd.core import jsontext
 from qmlxd.core.request import Call, Json, Message, Tool
 
@@ -33,7 +33,6 @@ class Block(Part):
     tool: "Block | None" = None
     definition: WireTool | None = None
     content: Any = None
-    source: Any = None
 
 
 def blocks_of(content: str | list[Block] | None) -> list[Block]:
@@ -53,8 +52,8 @@ class BlockReader:
                 self.tools[tool.name] = _translate(tool, bool(tool.defer_loading))
 
     def system(self, content: str | list[Block] | None) -> Message:
-        pieces = [_piece(block, _without_billing(self._text(block, "system"))) for block in blocks_of(content)]
-        return protocol.message_of("system", pieces, None)
+        pieces = [_without_billing(self._piece(block, "system")) for block in blocks_of(content)]
+        return message_of("system", pieces, None)
 
     def messages(
         self, role: Literal["user", "assistant", "system", "developer"], content: str | list[Block] | None, index: int
@@ -71,45 +70,48 @@ class BlockReader:
             elif block.type == "tool_result":
                 results.append(self._result(block, place, index))
             else:
-                pieces.append(_piece(block, self._text(block, place)))
-        rest = protocol.message_of("system" if role == "developer" else role, pieces, index)
-        rest.reasoning = protocol.join([block.thinking or "" for block in blocks])
+                pieces.append(self._piece(block, place))
+        rest = message_of("system" if role == "developer" else role, pieces, index)
+        rest.reasoning = join([block.thinking or "" for block in blocks])
         rest.calls = calls
         if results and not rest.text:
             return results
         return [*results, rest]
 
     def _result(self, block: Block, place: str, index: int) -> Message:
-        result = protocol.message_of("tool", [_piece(block, self._inner_text(block.content, place))], index)
+        result = message_of("tool", [_marked_as(block, self._inner(block.content, place))], index)
         result.call_id = block.tool_use_id or ""
         return result
 
-    def _inner_text(self, content: Any, place: str) -> str:
-        if isinstance(content, str):
-            return content
-        blocks = protocol.convert(content or [], list[Block], place)
-        return protocol.join([self._text(block, place) for block in blocks])
+    def _piece(self, block: Block, place: str) -> Piece:
+        return _marked_as(block, self._read(block, place))
 
-    def _text(self, block: Block, place: str) -> str:
+    def _inner(self, content: Any, place: str) -> Piece:
+        if isinstance(content, str):
+            return Piece(content)
+        blocks = protocol.convert(content or [], list[Block], place)
+        return merged([self._read(block, place) for block in blocks])
+
+    def _read(self, block: Block, place: str) -> Piece:
         source = block.source if isinstance(block.source, dict) else {}
         if block.type == "tool_addition" and block.tool:
-            return self._text(block.tool, place)
+            return self._read(block.tool, place)
         if block.type == "tool_removal" and block.tool:
-            return f"[tool {_named(block.tool)} is no longer available]"
+            return Piece(f"[tool {_named(block.tool)} is no longer available]")
         if block.type == "tool_definition" and block.definition:
-            return self._define(block.definition)
+            return Piece(self._define(block.definition))
         if block.type.endswith("_reference"):
             tool = self.tools.get(_named(block))
-            return self._recall(tool) if tool else f"[tool {_named(block)}]"
+            return Piece(self._recall(tool) if tool else f"[tool {_named(block)}]")
         if block.type in ("tool_addition", "search_result", "compaction"):
-            return self._inner_text(block.content, place)
+            return self._inner(block.content, place)
         if source.get("type") == "text":
-            return str(source.get("data", ""))
+            return Piece(str(source.get("data", "")))
         if source.get("type") == "content":
-            return self._inner_text(source.get("content"), place)
+            return self._inner(source.get("content"), place)
         if block.type in _HOSTED_CALLS or block.type.endswith("_tool_result"):
-            return ""
-        return block.as_text()
+            return Piece("")
+        return block.as_piece()
 
     def _recall(self, tool: Tool) -> str:
         """A few bytes of reference stand for a whole tool, so they have a limit of their own."""
@@ -127,8 +129,8 @@ class BlockReader:
         return jsontext.dumps(tool.spec())
 
 
-def _piece(block: Block, text: str) -> Piece:
-    return Piece(text, marked=bool(block.cache_control))
+def _marked_as(block: Block, piece: Piece) -> Piece:
+    return piece._replace(marked=bool(block.cache_control))
 
 
 def _is_run_by_the_client(tool: WireTool) -> bool:
@@ -144,8 +146,8 @@ def _named(reference: Block) -> str:
     return reference.tool_name or reference.name or ""
 
 
-def _without_billing(text: str) -> str:
-    if not text.startswith(_BILLING):
-        return text
-    _, _, after_its_line = text.partition("\n")
-    return after_its_line.lstrip("\n")
+def _without_billing(piece: Piece) -> Piece:
+    if not piece.text.startswith(_BILLING):
+        return piece
+    _, _, after_its_line = piece.text.partition("\n")
+    return Piece(after_its_line.lstrip("\n"), piece.marked)

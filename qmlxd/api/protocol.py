@@ -17,7 +17,7 @@ from qmlxd.api import output_shape
 from qmlxd.api.backend import Accepted
 from qmlxd.core.errors import RequestError, refuse
 from qmlxd.core.events import Event, Logprob
-from qmlxd.core.request import Json, Message, PartEnd, Request, Role, Sampling, Thinking
+from qmlxd.core.request import Json, Request, Sampling, Thinking
 
 T = TypeVar("T")
 NO_LIMIT = -1
@@ -28,7 +28,6 @@ Stops = Annotated[list[Stop], Meta(max_length=256)]
 _Penalty = Annotated[float, Meta(ge=-2, le=2)]
 _NOT_YET_ACCEPTED = Accepted(prompt_tokens=0, reasoning_first=False, cached=lambda: 0, sampling=Sampling(), session="")
 _ERRORS = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
-_LONG_PART_CHARACTERS = 2000
 _LOWEST_LOGPROB = -9999.0  # JSON has no infinity
 
 
@@ -212,76 +211,6 @@ def refuse_unless(body: Json, fields: dict[str, Unsupported]) -> None:
         value = body.get(name)
         if value is not None and value not in field.harmless:
             raise refuse(name, field.why)
-
-
-class Part(Struct):
-    """A piece of content, in any of the protocols."""
-
-    type: str = "text"
-    text: str | None = None
-    refusal: str | None = None
-    cache_control: Any = None
-
-    def as_text(self) -> str:
-        if self.text is not None or self.refusal is not None:
-            return self.text or self.refusal or ""
-        if "thinking" in self.type:
-            return ""
-        return f"[{self._medium()} omitted: this model reads only text]"
-
-    def _medium(self) -> str:
-        for medium in ("image", "audio", "video"):
-            if medium in self.type:
-                return medium
-        return "file"
-
-
-Content = str | list[Part | str] | None
-
-
-class Piece(NamedTuple):
-    """A part, as text."""
-
-    text: str
-    marked: bool = False  # with `cache_control`
-
-
-def text_of(content: Content) -> str:
-    return join([piece.text for piece in pieces_of(content)])
-
-
-def pieces_of(content: Content) -> list[Piece]:
-    if not isinstance(content, list):
-        return [Piece(content or "")]
-    return [
-        Piece(part) if isinstance(part, str) else Piece(part.as_text(), bool(part.cache_control)) for part in content
-    ]
-
-
-def message_of(role: Role, pieces: list[Piece], index: int | None) -> Message:
-    message = Message(role, index=index)
-    texts: list[str] = []
-    length = 0
-    for text, marked in pieces:
-        if text:
-            gap = _between(texts[-1], text, role == "system") if texts else ""
-            texts += [gap, text]
-            length += len(gap) + len(text)
-        if length and (marked or len(text) >= _LONG_PART_CHARACTERS):
-            message.part_ends.append(PartEnd(length, marked))
-    message.text = "".join(texts)
-    return message
-
-
-def join(texts: list[str]) -> str:
-    return message_of("user", list(map(Piece, texts)), None).text
-
-
-def _between(before: str, text: str, system: bool) -> str:
-    """System blocks are paragraphs, whose order may change. Other blocks get a newline only where words would touch."""
-    if system:
-        return "\n\n"
-    return "" if before[-1].isspace() or text[0].isspace() else "\n"
 
 
 def new_id(prefix: str) -> str:

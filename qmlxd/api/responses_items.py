@@ -8,7 +8,7 @@ import structlog
 from msgspec import Struct
 
 from qmlxd.api import protocol
-from qmlxd.api.protocol import Content
+from qmlxd.api.content import Content, Part, Piece, image_piece, join, merged, message_of, omitted, pieces_of, text_of
 from qmlxd.api.responses_tools import SEARCH, Declared, Toolbox, WireTool
 from qmlxd.core import jsontext
 from qmlxd.core.errors import RequestError
@@ -81,8 +81,12 @@ class _Turn:
 
     index: int | None
     thoughts: list[str] = field(default_factory=list)
-    texts: list[str] = field(default_factory=list)
+    pieces: list[Piece] = field(default_factory=list)
     calls: list[Call] = field(default_factory=list)
+
+    def message(self) -> Message:
+        text, _, images = merged(self.pieces)
+        return Message("assistant", text, join(self.thoughts), self.calls, index=self.index, images=list(images))
 
 
 def messages(earlier: list[Json], given: list[Json], toolbox: Toolbox) -> list[Message]:
@@ -109,24 +113,20 @@ def messages(earlier: list[Json], given: list[Json], toolbox: Toolbox) -> list[M
 def _replies(items: list[_Item], toolbox: Toolbox) -> list[Message]:
     turns = [_Turn(items[0].index)]
     for item in items:
-        if item.kind == "reasoning" and (turns[-1].calls or turns[-1].texts):
+        if item.kind == "reasoning" and (turns[-1].calls or turns[-1].pieces):
             turns.append(_Turn(item.index))
         turn = turns[-1]
         if item.kind == "reasoning":
             reasoning = item.read(_Reasoning)
-            turn.thoughts.append(protocol.text_of(reasoning.content or reasoning.summary or reasoning.text))
+            turn.thoughts.append(text_of(reasoning.content or reasoning.summary or reasoning.text))
         elif item.kind == "message":
             message = item.read(_Message)
-            turn.texts.append(protocol.text_of(message.content or message.text))
+            turn.pieces.append(merged(pieces_of(message.content or message.text)))
         elif item.kind in ("function_call", "custom_tool_call", "tool_search_call") or item.fields.get("call_id"):
             turn.calls.append(_call(item, toolbox))
         elif _contents(item):  # the trace of a tool that another server ran
-            turn.texts.append(_as_note(item))
-    return [
-        Message("assistant", protocol.join(turn.texts), protocol.join(turn.thoughts), turn.calls, index=turn.index)
-        for turn in turns
-        if turn.thoughts or turn.texts or turn.calls
-    ]
+            turn.pieces.append(Piece(_as_note(item)))
+    return [turn.message() for turn in turns if turn.thoughts or turn.pieces or turn.calls]
 
 
 def _call(item: _Item, toolbox: Toolbox) -> Call:
@@ -155,9 +155,9 @@ def _message(item: _Item, toolbox: Toolbox) -> Message | None:
             if message.role is None:
                 raise RequestError(f"`{item.place}` has no `role`", param=item.place)
             role: Role = "user" if message.role == "user" else "system"
-            return protocol.message_of(role, protocol.pieces_of(message.content or message.text), item.index)
+            return message_of(role, pieces_of(message.content or message.text), item.index)
         case "agent_message" if item.fields.get("content"):
-            return Message("user", _addressed(item.read(_AgentMessage)), index=item.index)
+            return _whole("user", _addressed(item.read(_AgentMessage)), item)
         case "additional_tools":
             return Message("system", _bring_in(item.read(_Result).tools, toolbox), index=item.index)
         case "tool_search_output":
@@ -165,16 +165,20 @@ def _message(item: _Item, toolbox: Toolbox) -> Message | None:
             text = _bring_in(result.tools, toolbox) or "No tool was found."
             return Message("tool", text, call_id=result.call_id or "", index=item.index)
         case kind if kind.endswith("_call_output"):
-            return Message("tool", _output(item), call_id=item.read(_Result).call_id or "", index=item.index)
+            return _whole("tool", _output(item), item, call_id=item.read(_Result).call_id or "")
     if _contents(item):
         return Message("user", _as_note(item), index=item.index)
     return None
 
 
-def _addressed(message: _AgentMessage) -> str:
+def _whole(role: Role, piece: Piece, item: _Item, call_id: str = "") -> Message:
+    return Message(role, piece.text, call_id=call_id, index=item.index, images=list(piece.images))
+
+
+def _addressed(message: _AgentMessage) -> Piece:
     author = f" from {message.author}" if message.author else ""
     recipient = f" to {message.recipient}" if message.recipient else ""
-    return f"Message{author}{recipient}:\n{protocol.text_of(message.content)}"
+    return merged([Piece(f"Message{author}{recipient}:\n"), *pieces_of(message.content)])
 
 
 def _bring_in(tools: list[WireTool], toolbox: Toolbox) -> str:
@@ -185,19 +189,19 @@ def _bring_in(tools: list[WireTool], toolbox: Toolbox) -> str:
     return "\n".join(groups + specs)
 
 
-def _output(item: _Item) -> str:
+def _output(item: _Item) -> Piece:
     output = item.fields.get("output")
     if item.kind == "computer_call_output":
-        return protocol.Part("image").as_text()
+        return image_piece(output)
     if isinstance(output, list) and item.kind in ("function_call_output", "custom_tool_call_output"):
-        return protocol.text_of(protocol.convert(output, list[protocol.Part | str], f"{item.place}.output"))
-    return _readable(output)
+        return merged(pieces_of(protocol.convert(output, list[Part | str], f"{item.place}.output")))
+    return Piece(_readable(output))
 
 
 def _contents(item: _Item) -> Json:
     contents = {key: value for key, value in item.fields.items() if key not in _BOOKKEEPING and value is not None}
     if item.kind == "image_generation_call":
-        contents["result"] = protocol.Part("image").as_text()
+        contents["result"] = omitted("image")
     return contents
 
 
@@ -211,7 +215,7 @@ def _readable(value: Any) -> str:
     if isinstance(value, str | None):
         return value or ""
     if isinstance(value, list) and all(map(_is_text_part, value)):
-        return protocol.join([_readable(part.get("text")) for part in value])
+        return join([_readable(part.get("text")) for part in value])
     return jsontext.dumps(value)
 
 

@@ -17,7 +17,7 @@ from qmlxd.core.errors import RequestError
 from qmlxd.core.request import Json
 from qmlxd.core.units import MiB
 
-_RESPONSE_BYTES = 128 * MiB
+_RESPONSE_BYTES = 256 * MiB
 _ITEM_BYTES = 64 * MiB
 _BYTES_OF_AN_ENTRY = 400  # beside its JSON
 
@@ -123,8 +123,11 @@ def _decode(pieces: list[bytes]) -> list[Json]:
     """What is recalled has the limits of a body."""
     if sum(map(len, pieces)) > body.MAX_BYTES:
         raise body.too_large(f"refers to over {body.MAX_BYTES // MiB} MiB of earlier items")
+    data = _joined(pieces)
+    if body.is_too_much_text(data):
+        raise body.too_large(f"refers to over {body.MAX_BYTES_BESIDE_IMAGES // MiB} MiB of earlier items' text")
     try:
-        items: list[Json] = jsontext.loads(b"[" + _joined(pieces) + b"]")
+        items: list[Json] = jsontext.loads(b"[" + data + b"]")
     except jsontext.TooManyValuesError as error:
         raise body.too_large(f"refers to {error}") from error
     return items

@@ -1,5 +1,6 @@
 """JSON as clients and models write it: odd encodings, deep nesting, and objects cut short."""
 
+import codecs
 import json
 import math
 import re
@@ -38,7 +39,7 @@ _LENIENT = json.JSONDecoder(strict=False, parse_constant=_finite, parse_float=_f
 def loads(data: bytes | bytearray | str) -> Any:
     """Parse JSON, or raise ValueError. Lone surrogates become U+FFFD, so every string can be encoded."""
     if len(data) > MAX_VALUES:
-        check_values([_as_text(data)])
+        check_values([data])
     try:
         value = _decode(data)
         if _depth(value) <= MAX_DEPTH:
@@ -71,7 +72,7 @@ def _as_text(data: bytes | bytearray | str) -> str:
     return data if isinstance(data, str) else data.decode(json.detect_encoding(data), "surrogatepass")
 
 
-def check_values(texts: Iterable[str]) -> None:
+def check_values(texts: Iterable[bytes | bytearray | str]) -> None:
     """Count the values in JSON texts without parsing them: one follows each comma and each opening bracket."""
     count = 0
     digits = 0
@@ -86,12 +87,22 @@ def check_values(texts: Iterable[str]) -> None:
                 raise TooManyValuesError(f"numbers of more than {MAX_DIGITS:,} digits in all")
 
 
-def _outside_strings(text: str) -> Iterator[str]:
+def _slices(data: bytes | bytearray | str) -> Iterator[str]:
+    starts = range(0, len(data), _SCAN_CHARACTERS)
+    if isinstance(data, str):
+        return (data[start : start + _SCAN_CHARACTERS] for start in starts)
+    slices = (bytes(data[start : start + _SCAN_CHARACTERS]) for start in starts)
+    return codecs.iterdecode(slices, json.detect_encoding(data), "surrogatepass")
+
+
+def _outside_strings(data: bytes | bytearray | str) -> Iterator[str]:
     """JSON text with each string shrunk to a quote, in slices, so that other threads get their turn."""
     in_string = False
     backslash = ""
-    for start in range(0, len(text), _SCAN_CHARACTERS):
-        piece = backslash + text[start : start + _SCAN_CHARACTERS]
+    for text in _slices(data):
+        piece = backslash + text
+        if in_string and '"' not in piece and "\\" not in piece:  # most of an image
+            continue
         piece = piece.replace("\\\\", "").replace('\\"', "")
         backslash = "\\" if piece.endswith("\\") else ""
         parts = piece.split('"')

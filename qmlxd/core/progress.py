@@ -10,6 +10,7 @@ from typing import Literal, get_args
 
 from msgspec import Struct
 
+from qmlxd.core.images import ImageChange
 from qmlxd.core.status import Phase
 
 Origin = Literal["memory", "disk"]  # the live cache, or a checkpoint
@@ -38,6 +39,7 @@ class Miss(Struct):
     before: str = ""
     old: str | None = None  # the text that the cache holds from `position` on
     new: str = ""
+    image: ImageChange | None = None  # what became of one at `position`
 
 
 class Kept(Struct):
@@ -75,6 +77,7 @@ class Progress:
     generated: int = 0
     passes: int = 0  # that gave those tokens, the prefill's last among them
     drafts: dict[DraftSource, DraftCount] = field(default_factory=_no_drafts)
+    images_encoded: int = 0  # times that the tower was given one
     loads: int = 0  # checkpoints that were restored
     rejects: int = 0  # checkpoints that could not be used
     pauses: int = 0
@@ -147,6 +150,10 @@ class Progress:
             return 0
         self.prefill_seconds += seconds
         return end - start
+
+    def note_before_chunk(self, seconds: float) -> None:
+        """Saving at a mark, and the tower."""
+        self.prefill_seconds += seconds
 
     def note_pass(self, tokens: int, seconds: float) -> None:
         if self.generated:

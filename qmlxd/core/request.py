@@ -22,6 +22,14 @@ class PartEnd(Struct):
     marked: bool
 
 
+class ImagePart(Struct):
+    """A message's text has a note in each image's place, which is all that a model that cannot see gets."""
+
+    source: str  # as it was sent: a data URL, base64 alone, or anything else
+    start: int  # of the note in the text, with the gaps that were put around it
+    end: int
+
+
 class Message(Struct):
     role: Role
     text: str = ""
@@ -30,6 +38,7 @@ class Message(Struct):
     call_id: str = ""
     index: int | None = None  # its place in the client's list; None for a top-level system field
     part_ends: list[PartEnd] = []
+    images: list[ImagePart] = []
 
 
 class Tool(Struct):
@@ -93,6 +102,10 @@ class Request(Struct):
     prediction: str | None = None  # what the client expects the reply to be; it only makes drafts
     session: str | None = None
     large: bool = False  # its body was, so it may be slow to prepare
+
+    @property
+    def images(self) -> list[ImagePart]:
+        return [image for message in self.messages for image in message.images]
 
     @property
     def constrained(self) -> bool:

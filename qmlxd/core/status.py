@@ -31,6 +31,7 @@ class MemoryStatus(MemoryPlan):
     peak_bytes: int
     pool_bytes: int
     head_bytes: int = 0  # of the prediction head
+    tower_bytes: int = 0  # of the vision tower, once an image needs it
 
 
 class CacheStatus(Struct, kw_only=True):
@@ -110,6 +111,8 @@ class Status(Struct, kw_only=True):
     api_key: bool
     context: int | None
     tools: bool | None = None  # whether the model can call them
+    images: bool | None = None  # whether the model sees them
+    why_no_images: str | None = None
     drafts: list[str] = []  # their sources
     memory: MemoryStatus | None
     cache: CacheStatus

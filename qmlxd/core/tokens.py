@@ -1,5 +1,7 @@
 """A run of token ids."""
 
+import hashlib
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -7,6 +9,8 @@ Tokens = NDArray[np.uint32]
 NO_TOKENS: Tokens = np.empty(0, np.uint32)
 # In the store, ids from here up stand for tokens that only one job may match. No vocabulary reaches them.
 PRIVATE = 2**31
+# From here to there, ids stand in for an image's tokens. They spell its digest, so no other image matches them.
+IMAGE = 2**30
 
 
 def are_private(tokens: Tokens) -> bool:
@@ -23,3 +27,27 @@ def common_length(one: Tokens, other: Tokens) -> int:
     if one[:length].tobytes() == other[:length].tobytes():
         return length
     return int(np.argmax(one[:length] != other[:length]))
+
+
+def stand_ins(digest: str, count: int) -> Tokens:
+    """An image's tokens."""
+    noise: Tokens = np.frombuffer(hashlib.shake_128(digest.encode()).digest(4 * count), "<u4")
+    return (noise % IMAGE + IMAGE).astype(np.uint32)
+
+
+def are_of_images(tokens: Tokens) -> NDArray[np.bool_]:
+    return (tokens >= IMAGE) & (tokens < PRIVATE)
+
+
+def image_runs(tokens: Tokens) -> list[tuple[int, int]]:
+    """The start and the end of each image."""
+    edges = np.flatnonzero(np.diff(are_of_images(tokens), prepend=False, append=False))
+    return [(start, end) for start, end in edges.reshape(-1, 2).tolist()]
+
+
+def with_images_shrunk(tokens: Tokens) -> Tokens:
+    """Each image is one token, and the same for all."""
+    of_image = are_of_images(tokens)
+    goes_on = of_image & np.concatenate([[False], of_image[:-1]])
+    shrunk: Tokens = np.where(of_image, np.uint32(IMAGE), tokens)[~goes_on]
+    return shrunk

@@ -59,6 +59,12 @@ class Target(NamedTuple):
     model: str
     context: int
     needs_key: bool
+    images: bool = False
+
+    @property
+    def modalities(self) -> list[str]:
+        """opencode and pi send an image only to a model whose entry says that it takes them."""
+        return ["text", "image"] if self.images else ["text"]
 
     @property
     def base_url(self) -> str:
@@ -88,7 +94,7 @@ def url_of(host: str, port: int) -> str:
 def target(status: Status) -> Target:
     """Of a daemon that is ready."""
     assert status.context is not None
-    return Target(url_of(status.host, status.port), status.model, status.context, status.api_key)
+    return Target(url_of(status.host, status.port), status.model, status.context, status.api_key, bool(status.images))
 
 
 def warnings(client: str, status: Status) -> list[str]:
@@ -156,6 +162,8 @@ def _toml(text: str) -> str:
 
 def opencode_config(to: Target, key: str) -> Json:
     model = {"reasoning": True, "tool_call": True, "limit": {"context": to.context, "output": to.output_limit}}
+    if to.images:
+        model |= {"attachment": True, "modalities": {"input": to.modalities, "output": ["text"]}}
     provider = {
         "npm": "@ai-sdk/openai-compatible",
         "options": {"baseURL": to.base_url, "apiKey": key},
@@ -165,12 +173,13 @@ def opencode_config(to: Target, key: str) -> Json:
 
 
 def pi_provider(to: Target, key: str) -> Json:
+    limits = {"contextWindow": to.context, "maxTokens": to.output_limit}
     return {
         "baseUrl": to.base_url,
         "api": "openai-completions",
         "apiKey": key,
         "compat": {"sendSessionAffinityHeaders": True},
-        "models": [{"id": to.model, "reasoning": True, "contextWindow": to.context, "maxTokens": to.output_limit}],
+        "models": [{"id": to.model, "reasoning": True, "input": to.modalities, **limits}],
     }
 
 

@@ -97,7 +97,7 @@ def _pi(to: Target, key: str, environ: dict[str, str]) -> Command:
     # An extension's models get none of the defaults that those in models.json do.
     free = dict.fromkeys(("input", "output", "cacheRead", "cacheWrite"), 0)
     compat = provider.pop("compat")
-    provider["models"][0] |= {"name": to.model, "input": ["text"], "cost": free, "compat": compat}
+    provider["models"][0] |= {"name": to.model, "cost": free, "compat": compat}
     extension = Path(__file__).with_name("pi_extension.js")
     arguments = ["--extension", str(extension), "--provider", "qmlxd", "--model", to.model]
     return Command(arguments, environ | {KEY_VARIABLE: key, "QMLXD_PI_PROVIDER": json.dumps(provider)})

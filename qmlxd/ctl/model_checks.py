@@ -42,10 +42,13 @@ def examine(chosen: Settings, config: str | None, status: Status | None, restore
     try:
         if status and status.memory:
             yield _fit(status.memory, status.model)
+            if status.images is not None:  # a daemon that was started before an upgrade does not say
+                yield _images(status.why_no_images)
         else:
             locate(chosen.model, download=False)
-            plan = msgspec.convert(_inspect("plan", chosen, config), MemoryPlan)
-            yield _fit(plan, chosen.model)
+            plan = _inspect("plan", chosen, config)
+            yield _fit(msgspec.convert(plan, MemoryPlan), chosen.model)
+            yield _images(plan["why_no_images"])
     except NotDownloadedError:
         yield from _before_download(chosen, config)
         yield Finding("restore", "skip", "not checked", "Add --check-restore once the model is downloaded.")
@@ -84,6 +87,10 @@ def _inspect(what: str, chosen: Settings, config: str | None) -> Json:
     if chosen.max_context:
         command += ["--max-context", str(chosen.max_context)]
     command += ["--speculation", chosen.speculation, "--attention-window", str(chosen.attention_window)]
+    command += [
+        "--text-only" if chosen.text_only else "--no-text-only",
+        f"--max-image-tokens={chosen.max_image_tokens}",
+    ]
     if chosen.mtp_model:
         command.append(f"--mtp-model={chosen.mtp_model}")
     if config:
@@ -144,6 +151,12 @@ def _fit(plan: MemoryPlan, model: str) -> Finding:
     if plan.fits and not plan.checkpoints:
         return Finding("model", "warn", f"{verdict.detail}; its cache type cannot be saved", "Choose another model.")
     return verdict
+
+
+def _images(why_not: str | None) -> Finding:
+    if why_not is None:
+        return Finding("images", "ok", "the model sees images")
+    return Finding("images", "skip", f"the model does not see images, because {why_not}", "Each is swapped for a note.")
 
 
 def _verdict(subject: str, needed_bytes: int, working_set: int, context: int) -> Finding:

@@ -27,6 +27,11 @@ _CHANGES = {
     "order": "the order of keys or paragraphs",
     "reply": "the spelling of our reply",
 }
+_IMAGE_CHANGES = {
+    "changed": "An image changed.",
+    "added": "The client added an image to what it had sent before.",
+    "removed": "The client removed an image that it had sent before.",
+}
 _CAUSES = {
     "new": "No earlier prompt went on like this one.",
     "diverged": "The client changed something that it had sent before.",
@@ -79,6 +84,7 @@ def status(report: Status) -> RenderableType:
     rows += [
         ("Memory", _memory_use(report.memory)),
         ("Context", f"up to {report.context:,} tokens"),
+        *_images(report),
         ("Running", _running(report.running)),
         ("Queue", _queue(report.queue)),
         ("Cache", _cache_use(report.cache)),
@@ -96,6 +102,12 @@ def _memory_use(memory: MemoryStatus) -> str:
     used = format_bytes(memory.active_bytes)
     most = format_bytes(memory.working_set_bytes)
     return f"{used} of {most} ({memory.device}), peak {format_bytes(memory.peak_bytes)}"
+
+
+def _images(report: Status) -> list[Field]:
+    if report.images is None:  # a daemon that was started before an upgrade
+        return []
+    return [("Images", "seen" if report.images else f"not seen: {report.why_no_images}")]
 
 
 def _running(job: RequestStatus | None) -> RenderableType:
@@ -249,8 +261,9 @@ def _last_kept(report: Json) -> RenderableType:
 
 
 def _miss(miss: Json, request: Json) -> list[Field]:
+    cause = _IMAGE_CHANGES[miss["image"]] if miss.get("image") else _CAUSES[miss["cause"]]
     rows: list[Field] = [
-        ("Cause", f"{miss['cause']}. {_CAUSES[miss['cause']]}"),
+        ("Cause", f"{miss['cause']}. {cause}"),
         ("Where", _place_of(miss, request)),
     ]
     before = plain(_last_words(miss["before"]), "dim")

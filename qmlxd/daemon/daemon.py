@@ -139,6 +139,8 @@ class _Daemon:
             api_key=bool(settings.api_key),
             context=service.context if service else None,
             tools=service.model.takes_tools if service else None,
+            images=service.sees if service else None,
+            why_no_images=service.model.facts.why_no_images if service else None,
             drafts=list(service.draft_sources()) if service else [],
             memory=service.memory() if service else None,
             cache=service.store.status() if service else self._unopened_cache(),

@@ -25,6 +25,7 @@ class Front:
         self._refusal: RequestError | None = None
         # Requests that may take seconds to prepare have threads of their own, so that they hold up no other.
         self._for_large = anyio.CapacityLimiter(2)
+        self._for_images = anyio.CapacityLimiter(4)  # a small file may hold many pixels
         self._for_constrained = anyio.CapacityLimiter(16)  # these mostly wait for a child process
         self._for_others = anyio.CapacityLimiter(8)
 
@@ -58,6 +59,10 @@ class Front:
         service = await self._when_ready()
         return service.context
 
+    async def sees(self) -> bool:
+        service = await self._when_ready()
+        return service.sees
+
     async def cancel(self, id: str) -> bool:
         service = self._lifecycle.service
         return service is not None and await anyio.to_thread.run_sync(service.cancel, id)
@@ -81,4 +86,6 @@ class Front:
     def _threads_for(self, request: Request) -> anyio.CapacityLimiter:
         if request.large:
             return self._for_large
+        if request.images:
+            return self._for_images
         return self._for_constrained if request.constrained else self._for_others

@@ -15,7 +15,8 @@ def of_device() -> Json:
 
 
 def of_plan(settings: Settings) -> Json:
-    return asdict(_engine(settings).describe().memory_plan())
+    facts = _engine(settings).describe()
+    return asdict(facts.memory_plan()) | {"why_no_images": facts.why_no_images}
 
 
 def of_restore(settings: Settings) -> Json:

@@ -16,6 +16,7 @@ from qmlxd.core.tokens import NO_TOKENS
 from qmlxd.core.units import format_bytes
 from qmlxd.engine.protocol import Engine, Facts, Probe
 from qmlxd.prompt.builder import Builder
+from qmlxd.prompt.sight import Blind, Sight
 from qmlxd.prompt.template import Template
 from qmlxd.prompt.vocabulary import Vocabulary
 from qmlxd.reply.grammar import Grammars
@@ -57,6 +58,7 @@ def load_model(folder: Path, settings: Settings, make_engine: MakeEngine) -> Mod
     vocabulary = Vocabulary(text.tokenizer, dialect)
     template = Template(text.render, str(text.tokenizer.chat_template), dialect) if text.render else None
     defaults = _chosen_defaults(settings).over(text.defaults)
+    sight = Sight(facts.vision) if facts.vision else Blind(str(facts.why_no_images))
     _warn(facts, template, settings)
     _warm_up(engine, defaults)
     return Model(
@@ -64,7 +66,7 @@ def load_model(folder: Path, settings: Settings, make_engine: MakeEngine) -> Mod
         facts=facts,
         probe=probe,
         dialect=dialect,
-        builder=Builder(vocabulary, template, dialect, settings),
+        builder=Builder(vocabulary, template, dialect, settings, sight),
         grammars=Grammars(text.tokenizer, vocabulary.token_bytes, facts.vocab_size, dialect),
         defaults=defaults,
         takes_tools=bool(template and template.shows_tools) and dialect.calls != "none",

@@ -34,6 +34,7 @@ class Service:
         self.costs = costs
         self.store = store
         self.context = model.facts.plan.context
+        self.sees = model.facts.vision is not None
         self.intake = Intake(model.facts, model.builder, model.dialect, model.grammars, model.defaults, store, costs)
         self.worker = Worker(Parts(model.engine, model.facts, model.builder.vocabulary, store, ledger))
 
@@ -55,7 +56,12 @@ class Service:
     def memory(self) -> MemoryStatus:
         facts = self.model.facts
         use = self.model.engine.memory()
-        return MemoryStatus(**asdict(facts.memory_plan()), **asdict(use), head_bytes=facts.plan.head_bytes)
+        return MemoryStatus(
+            **asdict(facts.memory_plan()),
+            **asdict(use),
+            head_bytes=facts.plan.head_bytes,
+            tower_bytes=facts.plan.tower_bytes,
+        )
 
     def draft_sources(self) -> list[DraftSource]:
         if not self.costs:
@@ -69,6 +75,7 @@ class Service:
             "context": self.context,
             "prefill_chunk": facts.plan.largest_chunk,
             "device": facts.device,
+            "images": self.sees,
             "drafts": self.draft_sources(),
             "append_only_prompts": self.model.builder.append_only,
             "cache": str(self.store.path.parent),

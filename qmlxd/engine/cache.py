@@ -7,6 +7,7 @@ import msgspec
 from mlx.utils import tree_flatten
 from mlx_lm.models.cache import RotatingKVCache
 
+from qmlxd.core.images import Span
 from qmlxd.core.tensors import Copy, Tensor
 from qmlxd.engine import device
 from qmlxd.engine.layout import Layout, Slot, dtype_name, leaves
@@ -27,6 +28,7 @@ class Cache:
         self.layout = layout
         self.leaves = list(leaves(layers))
         self.position = 0
+        self.images: list[Span] = []  # of its prompt
 
     def arrays(self) -> list[mx.array]:
         return arrays_in([leaf.state for leaf in self.leaves if leaf is not None])

@@ -8,6 +8,7 @@ import numpy as np
 import structlog
 from mlx_lm.models.cache import make_prompt_cache
 
+from qmlxd.core.images import Picture, Span
 from qmlxd.core.request import Sampling
 from qmlxd.core.steer import Steer
 from qmlxd.core.tensors import Bytes, Copy, TensorSpec
@@ -31,7 +32,7 @@ _SHARE_EVERY = 128  # tokens of a reply
 class MlxEngine:
     def __init__(self, folder: Path, settings: Settings) -> None:
         """Reads shapes only. `load` brings the weights in."""
-        self.model, self._network, self._head, probed, self._facts = open_model(folder, settings)
+        self.model, self._network, self._head, probed, self._facts, self._eye = open_model(folder, settings)
         self._layout = probed.layout
         self._probed = probed.arrays()
         self._wires = settings.wired_limit
@@ -60,6 +61,8 @@ class MlxEngine:
             device.wire(plan.wired_bytes)
         if self._head and plan.holds_head(0):
             self._head.bring_in()  # after the wiring, since it comes and goes
+        if self._eye:
+            self._eye.check_room(plan)
         return samples
 
     @on_device
@@ -71,6 +74,7 @@ class MlxEngine:
         self.model.clear()  # a module is a dict of its layers
         del self._network
         self._head = None
+        self._eye = None
         device.release()
 
     def memory(self) -> MemoryUse:
@@ -78,6 +82,8 @@ class MlxEngine:
 
     @on_device
     def release(self) -> None:
+        if self._eye:
+            self._eye.forget()
         device.release()
 
     def new_cache(self) -> CacheId:
@@ -105,11 +111,10 @@ class MlxEngine:
         end = held.position + len(tokens)
         self._decodings.pop(cache, None)
         capacity = self._facts.plan.kv_capacity(end, max(end, prompt_length))
-        if not self._share_memory(held.capacity, held.position, len(tokens)):
-            held.resize(capacity, kept=held.position)
+        self._make_room(held, len(tokens), capacity)
         held.reserve(end, capacity)
         chunk = mx.array(tokens, mx.uint32)
-        output = self._network.prefill(held, chunk)
+        output = self._network.prefill(held, chunk, self._eye.embeddings if self._eye else None)
         if logits:
             self._prefilled[cache] = Pass(output, chunk, row=len(tokens) - 1)
             mx.async_eval(output.logits)
@@ -126,9 +131,8 @@ class MlxEngine:
     def step(self, cache: CacheId, steer: Steer, feed: bool) -> Sample | None:
         held = self._caches[cache]
         position = held.position
-        is_due = abs(position - self._shared_at) >= _SHARE_EVERY
-        if is_due and not self._share_memory(held.capacity, position, chunk=1):
-            held.resize(self._facts.plan.kv_capacity(position, position), kept=position)
+        if abs(position - self._shared_at) >= _SHARE_EVERY:
+            self._make_room(held, 1, self._facts.plan.kv_capacity(position, position))
         return self._decodings[cache].step(steer, feed)
 
     @on_device
@@ -144,6 +148,23 @@ class MlxEngine:
     @on_device
     def measure_costs(self) -> Costs:
         return costs.measure(self, self._layout, self._network.splits_attention, self._head)
+
+    def place_images(self, cache: CacheId, spans: list[Span]) -> None:
+        self._caches[cache].images = spans
+
+    @on_device
+    def show_image(self, picture: Picture, pixels: bytes) -> None:
+        assert self._eye, "this model cannot see"
+        self._eye.show(picture, pixels)
+
+    @on_device
+    def look_at(self, picture: Picture, cache: CacheId) -> int | None:
+        assert self._eye, "this model cannot see"
+        held = self._caches[cache]
+        plan = self._facts.plan
+        whole_chunk = plan.budget(held.position).chunk  # a step works in the memory that is set aside for one
+        self._make_room(held, whole_chunk, plan.kv_capacity(held.position, held.position + picture.tokens))
+        return self._eye.look(picture)
 
     @on_device
     def export_kv(self, cache: CacheId, start: int, end: int) -> Exported | None:
@@ -194,12 +215,19 @@ class MlxEngine:
     def finish_restore(self, cache: CacheId) -> None:
         self._restoring.pop(cache).finish()
 
+    def _make_room(self, held: Cache, chunk: int, capacity: int) -> None:
+        """To compute `chunk` tokens. KV buffers that leave too little shrink to `capacity`."""
+        if not self._share_memory(held.capacity, held.position, chunk):
+            held.resize(capacity, kept=held.position)
+
     def _share_memory(self, capacity: int, position: int, chunk: int) -> bool:
-        """The head and the pool get what a conversation of this length leaves. Returns whether its KV buffers fit."""
+        """The head, the tower and the pool get what a conversation leaves. Returns whether its KV buffers fit."""
         plan = self._facts.plan
         self._shared_at = position
         if self._head and not plan.holds_head(position):
             self._head.give_way(position)
+        if self._eye and not plan.holds_tower(capacity, position):
+            self._eye.give_way(position)
         budget = plan.budget(position)
         pool_bytes = plan.pool_beside(capacity, position, chunk)
         device.limit_pool(budget.pool_bytes if pool_bytes is None else pool_bytes)

@@ -9,16 +9,14 @@ import structlog
 from mlx.nn.layers.base import Module
 from mlx.nn.layers.linear import Linear
 from mlx.nn.layers.normalization import RMSNorm
-from mlx.nn.layers.quantized import quantize
-from mlx.utils import tree_flatten
 from mlx_lm.models import qwen3_5
 from mlx_lm.models.base import create_attention_mask
-from mlx_lm.utils import infer_quant_config
 
 from qmlxd.core.errors import UserError, one_line
 from qmlxd.core.units import format_bytes
 from qmlxd.engine import device
-from qmlxd.engine.head_weights import Weights, as_mlx_lm_has_them, read_head
+from qmlxd.engine.head_weights import as_mlx_lm_has_them, read_head
+from qmlxd.engine.weights import UnusableError, Weights, fill, parameters, size_of
 from qmlxd.models.locate import locate_head, read_json
 from qmlxd.settings.settings import Settings
 
@@ -26,11 +24,7 @@ log = structlog.get_logger()
 MOST_TOKENS = 4096  # of a reply, in the head's own KV
 
 
-class UnusableHeadError(Exception):
-    """Its message ends a sentence that begins with the head."""
-
-
-class AbsentHeadError(UnusableHeadError):
+class AbsentHeadError(UnusableError):
     """Most models' folders hold none, so that is worth a word only if the head was named."""
 
 
@@ -56,9 +50,9 @@ class HeadSlot:
     """A head that fits its model. It leaves memory when a long conversation needs the room, and comes back."""
 
     def __init__(self, source: Path, model: Any, dtype: mx.Dtype) -> None:
-        """Raises UnusableHeadError. The weights stay on disk."""
+        """Raises UnusableError. The weights stay on disk."""
         if not isinstance(model, qwen3_5.Model):
-            raise UnusableHeadError("cannot be used: only Qwen3.5 and later models take one")
+            raise UnusableError("cannot be used: only Qwen3.5 and later models take one")
         self._source = source
         self._text: Any = model["language_model"]
         self._dtype = dtype if device.on_gpu() else mx.float32  # BLAS has no half precision
@@ -68,7 +62,7 @@ class HeadSlot:
         self.trunk = self._text.model
         args = self._text.args
         kv_bytes = 2 * MOST_TOKENS * args.num_key_value_heads * args.head_dim * self._dtype.size
-        self.size = kv_bytes + sum(array.nbytes for array in _parameters(self._open()).values())
+        self.size = kv_bytes + size_of(self._open())
 
     @property
     def embed(self) -> Callable[[mx.array], mx.array]:
@@ -85,11 +79,11 @@ class HeadSlot:
         if self._head is None and not self._is_lost:
             try:
                 self._head = self._open()
-            except UnusableHeadError as error:
+            except UnusableError as error:
                 log.warning(f"the prediction head {error}; serving without it")
                 self._is_lost = True
                 return None
-            mx.eval(_parameters(self._head))
+            mx.eval(parameters(self._head))
         return self._head
 
     def give_way(self, position: int) -> None:
@@ -109,25 +103,14 @@ class HeadSlot:
         try:
             return self._build(read_head(self._source))
         except (ValueError, KeyError, OSError, RuntimeError, ZeroDivisionError) as error:
-            raise UnusableHeadError(f"cannot be read: {one_line(error):.200}") from error
+            raise UnusableError(f"cannot be read: {one_line(error):.200}") from error
 
     def _build(self, weights: Weights) -> Head:
         if not weights:
             raise AbsentHeadError("is not there: no file holds `mtp.*` weights")
         self._check_vocabulary()
-        weights = as_mlx_lm_has_them(weights)
         head = Head(self._text.args)
-
-        def packing(path: str, module: Any) -> Any:
-            return f"{path}.scales" in weights and infer_quant_config(path, module, weights)
-
-        quantize(head, class_predicate=packing)
-        wanted = _parameters(head)
-        for name, blank in wanted.items():
-            _check_tensor(name, weights.get(name), blank)
-        head.load_weights([(name, weights[name]) for name in wanted])
-        head.set_dtype(self._dtype)
-        head.eval()
+        fill(head, as_mlx_lm_has_them(weights), self._dtype)
         return head
 
     def _check_vocabulary(self) -> None:
@@ -136,7 +119,7 @@ class HeadSlot:
         size = (config.get("text_config") or config).get("vocab_size", self._text.args.vocab_size)
         if size != self._text.args.vocab_size:
             reason = f"it is for a vocabulary of {size!r:.20}, and the model has {self._text.args.vocab_size}"
-            raise UnusableHeadError(f"does not match the model: {reason}")
+            raise UnusableError(f"does not match the model: {reason}")
 
 
 def find_head(folder: Path, settings: Settings, model: Any, dtype: mx.Dtype) -> HeadSlot | None:
@@ -146,7 +129,7 @@ def find_head(folder: Path, settings: Settings, model: Any, dtype: mx.Dtype) -> 
     if settings.mtp_model:
         try:
             return HeadSlot(locate_head(settings.mtp_model, download=False), model, dtype)
-        except UnusableHeadError as error:
+        except UnusableError as error:
             raise UserError(f"the prediction head {settings.mtp_model} {error}") from error
     if not isinstance(model, qwen3_5.Model):
         return None
@@ -154,19 +137,6 @@ def find_head(folder: Path, settings: Settings, model: Any, dtype: mx.Dtype) -> 
         return HeadSlot(folder, model, dtype)
     except AbsentHeadError:
         return None
-    except UnusableHeadError as error:
+    except UnusableError as error:
         log.warning(f"the prediction head in the model's folder {error}; serving without it")
         return None
-
-
-def _parameters(head: Any) -> Weights:
-    return dict(tree_flatten(head.parameters()))
-
-
-def _check_tensor(name: str, given: mx.array | None, wanted: mx.array) -> None:
-    if given is None:
-        raise UnusableHeadError(f"does not match the model: it has no {name}")
-    if given.shape != wanted.shape:
-        raise UnusableHeadError(f"does not match the model: its {name} is {given.shape}, not {wanted.shape}")
-    if mx.issubdtype(given.dtype, mx.floating) != mx.issubdtype(wanted.dtype, mx.floating):
-        raise UnusableHeadError(f"cannot be read: its {name} is of the type {given.dtype}")

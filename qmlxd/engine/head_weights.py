@@ -6,9 +6,9 @@ from pathlib import Path
 
 import mlx.core as mx
 
+from qmlxd.engine.weights import Weights
 from qmlxd.models.locate import head_files
 
-Weights = dict[str, mx.array]
 _PREFIXED = re.compile(r"(?:.*\.)?mtp\.(.+)")
 _MLP = "layers.0.mlp"
 _ONE_EXPERT = re.compile(rf"{_MLP}\.experts\.(\d+)\.(.+)")

@@ -5,19 +5,23 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import mlx.core as mx
+from mlx_lm.models import qwen3_5
 from mlx_lm.models.cache import make_prompt_cache
-from mlx_lm.utils import load_model
+from mlx_lm.utils import _get_classes, load_model
 
 from qmlxd.core.errors import UserError, one_line
 from qmlxd.core.request import Json
 from qmlxd.core.tensors import Sizes
 from qmlxd.engine import device, probe
 from qmlxd.engine.cache import Cache, arrays_in
+from qmlxd.engine.eye import Eye, find_eye
 from qmlxd.engine.head import HeadSlot, find_head
 from qmlxd.engine.layout import Layout, dtype_name
 from qmlxd.engine.network import Network
 from qmlxd.engine.plan import Geometry, make_plan, state_spacing
 from qmlxd.engine.protocol import Facts
+from qmlxd.engine.tower_files import is_the_towers
+from qmlxd.engine.weights import Weights
 from qmlxd.settings.settings import Settings
 
 # A chunk is also the longest that another session waits. A CPU gains nothing from larger ones.
@@ -36,11 +40,12 @@ class Opened(NamedTuple):
     head: HeadSlot | None
     probed: Cache  # has seen the probe's tokens
     facts: Facts
+    eye: Eye | None = None
 
 
 def open_model(folder: Path, settings: Settings) -> Opened:
     try:
-        model, config = load_model(folder, lazy=True)[:2]
+        model, config = load_model(folder, lazy=True, get_model_classes=_classes_for)[:2]
         if not device.on_gpu() and not config.get("quantization"):
             model.set_dtype(mx.float32)  # BLAS has no half precision
         layers = make_prompt_cache(model)
@@ -52,6 +57,8 @@ def open_model(folder: Path, settings: Settings) -> Opened:
     chunk = _GPU_CHUNK if device.on_gpu() else _CPU_CHUNK
     plan = make_plan(geometry, device.working_set(), chunk, settings.max_context)
     head = find_head(folder, settings, model, logits.dtype)
+    eye_or_reason = find_eye(folder, settings, model, config, logits.dtype)
+    eye = eye_or_reason if isinstance(eye_or_reason, Eye) else None
     network = Network(model, settings.attention_window or None, final_norm_of=head.trunk if head else None)
     probed = Cache(layers, layout)
     if settings.attention_window:
@@ -60,15 +67,29 @@ def open_model(folder: Path, settings: Settings) -> Opened:
         device=device.name(),
         dtype=dtype_name(logits.dtype),
         vocab_size=logits.shape[-1],
-        plan=replace(plan, head_bytes=head.size if head else 0),
+        plan=replace(plan, head_bytes=head.size if head else 0, tower_bytes=eye.size if eye else 0),
         sizes=_sizes(layout, geometry),
         lossy=any(slot.bits for slot in layout.slots),
         unknown_caches=sorted(layout.unknown),
         can_draft=settings.speculation != "off" and network.can_roll_back(probed),
         window=(settings.attention_window or None) if layout.slots else None,
         hardware=device.hardware(),
+        vision=eye.vision if eye else None,
+        why_no_images=eye_or_reason if isinstance(eye_or_reason, str) else None,
     )
-    return Opened(model, network, head, probed, facts)
+    return Opened(model, network, head, probed, facts, eye)
+
+
+def _classes_for(config: Json) -> tuple[Any, Any]:
+    """mlx-lm skips a tower's weights under two of their prefixes, and fails on the third."""
+    model_class, args_class = _get_classes(config)
+    if not issubclass(model_class, qwen3_5.Model):
+        return model_class, args_class
+
+    def sanitize(model: Any, weights: Weights) -> Any:
+        return model_class.sanitize(model, {name: array for name, array in weights.items() if not is_the_towers(name)})
+
+    return type(model_class.__name__, (model_class,), {"sanitize": sanitize}), args_class
 
 
 def _check_window(model: Any, layout: Layout) -> None:

@@ -11,7 +11,9 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 from mlx_lm.models.cache import ArraysCache, KVCache, RotatingKVCache
 
-from qmlxd.engine import attention, delta, device
+from qmlxd.core.images import Picture, Span
+from qmlxd.core.tokens import IMAGE
+from qmlxd.engine import attention, delta, device, positions
 from qmlxd.engine.cache import Cache
 from qmlxd.engine.protocol import FIRST_TOKENS
 from qmlxd.engine.window import through_window
@@ -47,9 +49,17 @@ class Network:
         known = not cache.layout.unknown and set(kinds) <= {KVCache, RotatingKVCache, ArraysCache}
         return known and kinds.count(ArraysCache) == len(self._recurrent)
 
-    def prefill(self, cache: Cache, tokens: mx.array) -> Output:
+    def prefill(self, cache: Cache, tokens: mx.array, seen: Callable[[Picture], mx.array] | None = None) -> Output:
+        """`seen` gives an image's embeddings."""
         swaps = [] if device.on_gpu() else self._deltas(notes=None)  # for the CPU's quicker recurrence
-        return self._run(cache, cache.layers, tokens, swaps, notes=[])
+        start = cache.position
+        spans = positions.overlapping(cache.images, start, start + tokens.size)
+        if not spans:
+            return self._run(cache, cache.layers, tokens, swaps + self._lagging_ropes(cache), notes=[])
+        assert seen, "a chunk with an image needs its embeddings"
+        embedded = self._embedded(tokens, start, spans, seen)
+        swaps += self._image_ropes(cache, tokens.size)
+        return self._run(cache, cache.layers, tokens, swaps, notes=[], input_embeddings=embedded[None])
 
     def decode(self, cache: Cache, tokens: mx.array) -> Output:
         """A pass of several tokens can be rolled back."""
@@ -57,7 +67,7 @@ class Network:
         if self._window and cache.position + tokens.size > FIRST_TOKENS + self._window:
             layers = through_window(layers, self._window)
         notes: list[delta.Notes] = []
-        swaps = []
+        swaps = self._lagging_ropes(cache)
         if tokens.size > 1:
             swaps += self._deltas(notes)
             if self.splits_attention:
@@ -67,12 +77,42 @@ class Network:
     def _deltas(self, notes: list[delta.Notes] | None) -> list[_Swap]:
         return [_Swap(layer, "linear_attn", partial(delta.Delta, notes=notes)) for layer in self._recurrent]
 
-    def _run(self, cache: Cache, layers: Any, tokens: mx.array, swaps: list[_Swap], notes: list[delta.Notes]) -> Output:
+    def _embedded(
+        self, tokens: mx.array, start: int, spans: list[Span], seen: Callable[[Picture], mx.array]
+    ) -> mx.array:
+        embedded: mx.array = self._model.model.embed_tokens(mx.where(tokens < IMAGE, tokens, 0))
+        for span in spans:
+            first = max(span.start, start)
+            last = min(span.end, start + tokens.size)
+            embedded[first - start : last - start] = seen(span.picture)[first - span.start : last - span.start]
+        return embedded
+
+    def _lagging_ropes(self, cache: Cache) -> list[_Swap]:
+        lag = positions.lag(cache.images, cache.position)
+        return self._ropes(partial(positions.lagging, by=lag)) if lag else []
+
+    def _image_ropes(self, cache: Cache, count: int) -> list[_Swap]:
+        places = mx.array(positions.places(cache.images, cache.position, cache.position + count))
+        axes = positions.axes(self._model.language_model.args)
+        return self._ropes(partial(positions.on_three_axes, token_places=places, value_axes=axes))
+
+    def _ropes(self, stand_in: Callable[[Any], Any]) -> list[_Swap]:
+        return [_Swap(layer.self_attn, "rope", stand_in) for layer in self._attending]
+
+    def _run(
+        self,
+        cache: Cache,
+        layers: Any,
+        tokens: mx.array,
+        swaps: list[_Swap],
+        notes: list[delta.Notes],
+        **inputs: mx.array,
+    ) -> Output:
         hidden: list[mx.array] = []
         if self._final_norm_of is not None:
             swaps = [*swaps, _Swap(self._final_norm_of, "norm", partial(_Tap, outputs=hidden))]
         with _swapped(swaps):
-            logits = self._model(tokens[None], cache=layers)
+            logits = self._model(tokens[None], cache=layers, **inputs)
         cache.position += tokens.size
         return Output(logits[0], hidden[0] if hidden else None, notes)
 

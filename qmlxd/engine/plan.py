@@ -3,7 +3,7 @@
 The context is sized with the least that a prefill needs. Memory that the conversation has not
 reached yet goes to longer chunks, and to a pool that holds their attention scores between layers.
 A prediction head lives in that memory too, and so do KV buffers that a longer conversation has left.
-Both give way when the conversation needs it.
+Both give way when the conversation needs it. A vision tower gets only what all of these leave.
 """
 
 from dataclasses import dataclass
@@ -64,18 +64,24 @@ class Plan:
     score_bytes: int  # set aside at every position
     pool_bytes: int  # likewise
     head_bytes: int = 0
+    tower_bytes: int = 0
 
     @property
     def peak_bytes(self) -> int:
-        """What the full context needs, or the longest that still leaves room for the head."""
+        """What the full context needs, or the longest that still leaves room for the head and the tower."""
         needed = self._needed_bytes(self.context)
-        if not self.holds_head(0):
-            return needed
-        return max(needed, min(needed + self.head_bytes, self.working_set))
+        head = self.head_bytes if self.holds_head(0) else 0
+        tower = self.tower_bytes if self.holds_tower(capacity=0, position=0) else 0
+        return max(needed, min(needed + head + tower, self.working_set))
 
     @property
     def fits(self) -> bool:
         return self.peak_bytes <= self.working_set
+
+    @property
+    def work_bytes(self) -> int:
+        """What the full context leaves to compute in."""
+        return self.working_set - self._held_bytes(self.context)
 
     @property
     def wired_bytes(self) -> int:
@@ -86,6 +92,12 @@ class Plan:
     def holds_head(self, position: int) -> bool:
         tokens = self._reached(position, self.largest_chunk)
         return 0 < self.head_bytes <= self.working_set - self._needed_bytes(tokens)
+
+    def holds_tower(self, capacity: int, position: int) -> bool:
+        """Beside KV buffers of this capacity."""
+        budget = self.budget(position)
+        surplus = max(self._surplus_bytes(capacity, position, budget.chunk), 0)
+        return 0 < self.tower_bytes <= self.working_set - budget.peak_bytes - surplus
 
     def chunk_end(self, position: int, goal: int) -> int:
         """Cuts depend on positions alone, so a prefill that is paused makes the same ones."""
@@ -115,13 +127,18 @@ class Plan:
         A warm turn computes few tokens, so it leaves room for buffers that a full chunk would not.
         """
         budget = self.budget(position)
-        surplus = capacity - self._reached(position, budget.chunk) - RESERVE_TOKENS
+        surplus = self._surplus_bytes(capacity, position, budget.chunk)
         if surplus <= 0:
             return budget.pool_bytes
         scores = self._scores(position, max(chunk, _SMALLEST_CHUNK))
-        left = self._room(position, budget.chunk) - scores - int(surplus * self.geometry.growing_token_bytes)
+        left = self._room(position, budget.chunk) - scores - surplus
         needed = min(self.pool_bytes + scores, budget.pool_bytes)
         return min(left, budget.pool_bytes) if left >= needed else None
+
+    def _surplus_bytes(self, capacity: int, position: int, chunk: int) -> int:
+        """Of KV buffers that are larger than planned."""
+        tokens = capacity - self._reached(position, chunk) - RESERVE_TOKENS
+        return int(tokens * self.geometry.growing_token_bytes)
 
     def _reached(self, position: int, chunk: int) -> int:
         """How far the KV buffers may have grown by the end of a chunk."""

@@ -10,6 +10,7 @@ from typing import Annotated, NewType, Protocol
 
 from msgspec import Meta, Struct
 
+from qmlxd.core.images import Picture, Span, Vision
 from qmlxd.core.request import Sampling
 from qmlxd.core.status import MemoryPlan
 from qmlxd.core.steer import Steer
@@ -40,6 +41,8 @@ class Facts(Struct, frozen=True):
     can_draft: bool  # the settings allow drafts, and its cache can be rolled back
     window: int | None  # how many of the last tokens a reply attends to
     hardware: str  # with the software that drives it; costs hold only for the same
+    vision: Vision | None = None
+    why_no_images: str | None = None
 
     @property
     def can_checkpoint(self) -> bool:
@@ -150,6 +153,20 @@ class Engine(Protocol):
 
     def measure_costs(self) -> Costs:
         """This takes about fifty passes."""
+
+    # Seeing. An image must have been looked at to the end just before each chunk that holds a part of it.
+
+    def place_images(self, cache: CacheId, spans: list[Span]) -> None:
+        """Say where a prompt's images are, the restored ones too. A restore or an emptying forgets it."""
+
+    def show_image(self, picture: Picture, pixels: bytes) -> None:
+        """RGB, row by row. The engine keeps the last few images, whichever job showed them."""
+
+    def look_at(self, picture: Picture, cache: CacheId) -> int | None:
+        """Run the tower's next step, if one is left, in the memory that this cache leaves.
+
+        Returns how many steps are left; None if the image must be shown first.
+        """
 
     # Saving. Both exports give None when a value is not finite.
 

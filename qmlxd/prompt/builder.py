@@ -18,6 +18,7 @@ from qmlxd.core.request import Call, Json, Message, Request
 from qmlxd.core.tokens import Tokens, common_length
 from qmlxd.prompt import history, oversize
 from qmlxd.prompt.prompt import CUT_HERE, Prompt, Source
+from qmlxd.prompt.sight import Blind, Sight
 from qmlxd.prompt.template import Rendering, Template
 from qmlxd.prompt.vocabulary import Vocabulary
 from qmlxd.settings.settings import Settings
@@ -25,6 +26,7 @@ from qmlxd.settings.settings import Settings
 log = structlog.get_logger()
 _RAW_LINEAGE_TOKENS = 256
 _RESERVED = {"messages", "conversations", "self"}
+_BLIND = Blind("it was given no tower")
 
 
 class _System(NamedTuple):
@@ -36,13 +38,21 @@ class _System(NamedTuple):
 
 
 class Builder:
-    def __init__(self, vocabulary: Vocabulary, template: Template | None, dialect: Dialect, settings: Settings) -> None:
+    def __init__(
+        self,
+        vocabulary: Vocabulary,
+        template: Template | None,
+        dialect: Dialect,
+        settings: Settings,
+        sight: Sight | Blind = _BLIND,
+    ) -> None:
         self.vocabulary = vocabulary
         self.template = template
         self.keep = settings.reasoning_history == "keep"
         self.append_only = bool(template and template.append_only(self.keep))
         self.dialect = dialect
         self.settings = settings
+        self._sight = sight
         self._reserved = set(_RESERVED)
         if template:
             self._reserved.update(inspect.signature(template.call).parameters)
@@ -62,6 +72,7 @@ class Builder:
         if not template:
             raise RequestError("this model has no chat template; use /v1/completions")
         oversize.check_size(request, limit)
+        request, images = self._sight.see(request, limit)
         leading, messages = self._tidied(request)
         shown = sorted((tool for tool in request.tools if not tool.deferred), key=lambda tool: tool.name)
         oversize.check_parts(self.vocabulary, template, leading + messages, shown, limit)
@@ -106,6 +117,7 @@ class Builder:
             text=text,
             messages=leading + messages,
             source=source,
+            images=images,
         )
         if not continued:
             self._note_thinking(prompt, rendering.generation_prompt)

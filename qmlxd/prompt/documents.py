@@ -5,10 +5,10 @@ from typing import NamedTuple
 from qmlxd.core.request import Message, PartEnd
 from qmlxd.prompt.history import split_system
 from qmlxd.prompt.prompt import Prompt, places
-from qmlxd.prompt.vocabulary import Vocabulary
+from qmlxd.prompt.vocabulary import IMAGE_MARK, Vocabulary
 
 _MOST = 4  # of each kind, the last ones
-_MARGIN = 2  # tokens, since a document's last one may merge with what follows it
+_MARGIN = 2  # tokens, since a document's last one may merge with what follows it; an image's cannot
 
 
 class DocumentEnd(NamedTuple):
@@ -28,7 +28,9 @@ def document_ends(prompt: Prompt, vocabulary: Vocabulary, after: int) -> list[Do
                 continue
             offset = start + min(len(vocabulary.escape(message.text[: end.offset].strip())), len(part))
             # Counted from the end, which spares tokenising the document again.
-            position = len(prompt.tokens) - len(vocabulary.encode(prompt.text[offset:])) - _MARGIN
+            position = len(prompt.tokens) - len(vocabulary.encode(prompt.text[offset:]))
+            if prompt.text[offset - 1] != IMAGE_MARK:
+                position -= _MARGIN
             if position <= after:
                 return found
             found.append(DocumentEnd(position, end.marked))

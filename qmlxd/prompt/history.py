@@ -99,5 +99,5 @@ def lineage(paragraphs: Paragraphs, messages: list[Message]) -> str:
         if message.role == "assistant":
             break
         if message.role == "user":
-            digest.update(message.text.encode() + b"\0")
+            digest.update(message.text.encode(errors="surrogatepass") + b"\0")
     return digest.hexdigest()

@@ -8,6 +8,7 @@ import msgspec
 
 from qmlxd.core.memo import Meaning
 from qmlxd.core.request import Json, Message
+from qmlxd.prompt.vocabulary import IMAGE_MARK
 
 _DIGITS = 32
 _MOST_SHAPES = 16  # of one value, however its schema's references branch
@@ -34,7 +35,8 @@ class Schemas:
 
     def meaning_of(self, message: Message) -> Meaning:
         """Call ids are left out: they only pair calls with results, which their order does too."""
-        words = digest([message.role, message.text, message.reasoning])
+        text = message.text.split(IMAGE_MARK) if IMAGE_MARK in message.text else message.text
+        words = digest([message.role, text, message.reasoning])
         if not message.calls:
             return Meaning(words, words)
         as_sent = [(call.name, call.arguments) for call in message.calls]

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from qmlxd.core.request import Json, Message, Request
 from qmlxd.core.tokens import Tokens
+from qmlxd.prompt.sight import Shown
 from qmlxd.prompt.template import Rendering
 from qmlxd.prompt.vocabulary import unescaped
 
@@ -51,6 +52,7 @@ class Prompt:
     messages: list[Message] = field(default_factory=list)
     echo: Callable[[Message], str] | None = None  # what will stand from `tail` on when a reply comes back
     source: Source | None = None
+    images: list[Shown] = field(default_factory=list)
 
     def session(self, request: Request) -> str:
         return request.session or f"lineage-{self.lineage[:8]}"
@@ -60,7 +62,7 @@ class Prompt:
         text = unescaped(self.text)
         offset = len(text) - len(rest)
         found = None
-        for message, part, start in places(text, self.messages, lambda part: part):
+        for message, part, start in places(text, self.messages, unescaped):
             if found and start + len(part) < offset:
                 break
             found = message

@@ -2,6 +2,7 @@
 
 Before a message goes into the chat template, each control token in it is broken by a lone
 surrogate, which no parsed request can hold. The template cannot see it, and `encode` spells it out.
+An image goes through the template in the same way, as a placeholder that no request can forge.
 """
 
 import copy
@@ -14,11 +15,16 @@ import numpy as np
 from cachetools import LRUCache
 
 from qmlxd.core.dialect import Dialect
-from qmlxd.core.tokens import NO_TOKENS, Tokens
+from qmlxd.core.images import Picture
+from qmlxd.core.tokens import IMAGE, NO_TOKENS, Tokens, stand_ins, with_images_shrunk
 from qmlxd.core.units import MiB
 
 AS_TEXT = "\udc00"  # inside a control token that must be spelled out
 AS_TOKEN = "\udc01"  # inside one that is only hidden from the template
+IMAGE_MARK = "\udc03"  # on both sides of a placeholder
+_IMAGE_START = "<|vision_start|>"
+_IMAGE_END = "<|vision_end|>"
+_IMAGE_AS_TEXT = "[image]"
 _TOOL_MARKERS = ("<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>")
 _MEMO_BYTES = 16 * MiB
 _BYTES_OF_AN_ENTRY = 300  # beside its text and tokens
@@ -34,8 +40,19 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE}
 _BYTE_OF |= {chr(256 + place): byte for place, byte in enumerate(_UNPRINTABLE)}
 
 
+def placeholder(picture: Picture) -> str:
+    return f"{IMAGE_MARK}{picture.digest}:{picture.tokens}{IMAGE_MARK}"
+
+
 def unescaped(text: str) -> str:
-    return text.replace(AS_TEXT, "").replace(AS_TOKEN, "")
+    """As `decode` would give it."""
+    between_images = text.replace(AS_TEXT, "").replace(AS_TOKEN, "").split(IMAGE_MARK)[::2]
+    return (_IMAGE_START + _IMAGE_AS_TEXT + _IMAGE_END).join(between_images)
+
+
+def _tokens_of(placeholder: str) -> Tokens:
+    digest, _, count = placeholder.partition(":")
+    return stand_ins(digest, int(count))
 
 
 def _any_of(texts: Iterable[str]) -> str:
@@ -156,7 +173,7 @@ class Vocabulary:
         # A token is decoded behind this one, because a tokenizer may drop a space at the very start.
         self._primer = self._encode_all(["a"], plain=False)[0][-1]
         self._primer_text = self._decode([self._primer])
-        self._bytes: dict[int, bytes] = {}
+        self._bytes = {IMAGE: _IMAGE_AS_TEXT.encode()}
         self._longest_token = max(map(len, tokenizer.get_vocab()))
 
     def escape(self, value: Any, assistant: bool = False) -> Any:
@@ -175,6 +192,13 @@ class Vocabulary:
         return unescaped(self._control.sub("\n", text))
 
     def encode(self, text: str) -> Tokens:
+        first, *rest = text.split(IMAGE_MARK)
+        parts = [self._encode_text(first)]
+        for image, after in zip(rest[::2], rest[1::2], strict=True):
+            parts += [self._encode_text(_IMAGE_START), _tokens_of(image), self._encode_text(_IMAGE_END + after)]
+        return np.concatenate(parts)
+
+    def _encode_text(self, text: str) -> Tokens:
         pieces: list[str] = []
         for between_cuts in self._cut.split(text.replace(AS_TOKEN, "")):
             pieces += _slices(between_cuts)
@@ -198,7 +222,8 @@ class Vocabulary:
         if by_length > enough:
             return by_length
         count = 0
-        for batch in _batches(texts):
+        between_images = [part for text in texts for part in text.split(IMAGE_MARK)[::2]]
+        for batch in _batches(between_images):
             clean = list(map(unescaped, batch))
             count += sum(map(len, self._encode_all(clean, plain=False)))
             count -= self._longest_token  # a cut may have broken one token into its characters
@@ -234,7 +259,7 @@ class Vocabulary:
         return text.encode()
 
     def decode(self, tokens: Tokens) -> str:
-        return b"".join(map(self.token_bytes, tokens.tolist())).decode(errors="replace")
+        return b"".join(map(self.token_bytes, with_images_shrunk(tokens).tolist())).decode(errors="replace")
 
     def _decode(self, tokens: list[int]) -> str:
         decoder = self._backend or self.tokenizer

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import takewhile
 
+from qmlxd.core.images import Picture, Span
 from qmlxd.core.request import Sampling
 from qmlxd.core.steer import Steer
 from qmlxd.core.tensors import SEGMENT_TOKENS, Bytes, Copy, Tensor, TensorSpec
@@ -44,6 +45,13 @@ class Cache:
         self.free()
         self._id = self._engine.new_cache()
         self._forget()
+
+    def place_images(self, spans: list[Span]) -> None:
+        self._engine.place_images(self._id, spans)
+
+    def look_at(self, picture: Picture) -> int | None:
+        """One step of the tower. Returns how many are left; None if the engine must be shown the image."""
+        return self._engine.look_at(picture, self._id)
 
     def prefill(self, tokens: Tokens, prompt_length: int, logits: bool) -> None:
         self._engine.prefill(self._id, tokens.tolist(), prompt_length, logits)

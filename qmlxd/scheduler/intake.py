@@ -11,7 +11,7 @@ from qmlxd.core.progress import Progress
 from qmlxd.core.request import Request, Sampling
 from qmlxd.core.tokens import NO_TOKENS, PRIVATE
 from qmlxd.engine.protocol import Costs, Facts
-from qmlxd.prompt import keeper
+from qmlxd.prompt import keeper, sight
 from qmlxd.prompt.builder import Builder, within
 from qmlxd.prompt.documents import DocumentEnd, document_ends
 from qmlxd.prompt.prompt import Prompt
@@ -95,6 +95,7 @@ class Intake:
             private=self._private(prompt),
             sequel=sequel,
             documents=documents,
+            images=sight.place(prompt.images, prompt.tokens),
             lease=self._store.open_lease(Key(session, prompt.lineage), prompt.order),
         )
 

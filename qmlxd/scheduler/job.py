@@ -18,6 +18,7 @@ from qmlxd.core.tokens import Tokens
 from qmlxd.prompt.documents import DocumentEnd
 from qmlxd.prompt.keeper import Sequel
 from qmlxd.prompt.prompt import Prompt
+from qmlxd.prompt.sight import Placed
 from qmlxd.reply.reply import Reply
 from qmlxd.scheduler.drafts.drafter import Drafter
 from qmlxd.store.terms import LeaseId, Reached
@@ -49,6 +50,7 @@ class Trail:
     paused_at: int = 0
     pause_seconds: float = 0  # what its last pause cost
     cache_failed: bool = False  # so it is not paused again
+    image_begun: int | None = None  # the start of the last image that it showed the tower
 
 
 class Private(NamedTuple):
@@ -72,6 +74,7 @@ class Job:
     private: Private | None = None
     sequel: Sequel | None = None
     documents: list[DocumentEnd] = field(default_factory=list)
+    images: list[Placed] = field(default_factory=list)
     trail: Trail = field(default_factory=Trail)
     stop_reason: RequestError | None = None  # why it must end before its reply does
 

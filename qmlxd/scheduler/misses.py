@@ -2,8 +2,9 @@
 
 import numpy as np
 
+from qmlxd.core.images import ImageChange
 from qmlxd.core.progress import Cause, Miss
-from qmlxd.core.tokens import Tokens
+from qmlxd.core.tokens import Tokens, are_of_images, with_images_shrunk
 from qmlxd.prompt.prompt import Prompt
 from qmlxd.prompt.vocabulary import Vocabulary
 from qmlxd.scheduler import edits
@@ -13,6 +14,7 @@ from qmlxd.scheduler.restore import Start
 from qmlxd.store.terms import Fork, Past
 
 _LOOK_AHEAD = 256  # tokens of the cached prompt that are compared with the new one
+_IMAGES_AHEAD = 2**15  # more, since an image is read as one
 _SHOWN = 24  # tokens of text on each side
 _SLACK = 32  # tokens that may be computed again without its being a miss
 _REPLY_OPENING = 2  # tokens of the generation tail that every reply starts with
@@ -24,12 +26,33 @@ def explain(job: Job, start: Start, parts: Parts) -> Miss | None:
     if start.position >= prompt.tail:
         return None
     leaves_the_tree = start.known < len(prompt.tokens)
-    fork = parts.store.fork(job.lease, _LOOK_AHEAD) if leaves_the_tree else None
+    fork = _fork(job, parts) if leaves_the_tree else None
     past = parts.store.past(job.lease, prompt.tokens)
     cause = _cause(prompt, start, fork, past, parts.vocabulary)
     if cause is None:
         return None
     return _describe(cause, prompt, start, fork, parts.vocabulary)
+
+
+def _fork(job: Job, parts: Parts) -> Fork | None:
+    fork = parts.store.fork(job.lease, _LOOK_AHEAD + (_IMAGES_AHEAD if parts.facts.vision else 0))
+    return fork._replace(tokens=_ahead(fork.tokens)) if fork else None
+
+
+def _ahead(tokens: Tokens) -> Tokens:
+    return with_images_shrunk(tokens[: _LOOK_AHEAD + _IMAGES_AHEAD])[:_LOOK_AHEAD]
+
+
+def _lead(tokens: Tokens) -> Tokens:
+    return with_images_shrunk(tokens[-_IMAGES_AHEAD:])[-_SHOWN:]
+
+
+def _image_change(old: Tokens, new: Tokens) -> ImageChange | None:
+    """Of two prompts from where they part. An image's first token stands behind one that opens it."""
+    was_image, is_image = (are_of_images(tokens[:2]).any() for tokens in (old, new))
+    if was_image:
+        return "changed" if is_image else "removed"
+    return "added" if is_image else None
 
 
 def _cause(prompt: Prompt, start: Start, fork: Fork | None, past: Past, vocabulary: Vocabulary) -> Cause | None:
@@ -58,10 +81,12 @@ def _describe(cause: Cause, prompt: Prompt, start: Start, fork: Fork | None, voc
     parts_later = cause == "diverged" or (cause == "new" and _computes_known_tokens(start))
     at = start.known if parts_later else start.position
     miss = Miss(cause, at, start.position, len(tokens) - start.position)
-    lead = tokens[max(at - _SHOWN, 0) : at]
-    miss.before, miss.new = _split_at_word(lead, tokens[at : at + _SHOWN], vocabulary)
+    lead = _lead(tokens[:at])
+    ahead = _ahead(tokens[at:])
+    miss.before, miss.new = _split_at_word(lead, ahead[:_SHOWN], vocabulary)
     if fork and cause == "diverged":
         _, miss.old = _split_at_word(lead, fork.tokens[:_SHOWN], vocabulary)
+        miss.image = _image_change(fork.tokens, ahead)
     if at < prompt.tools_end:
         miss.role = "tools"
     elif cause != "new":
@@ -112,7 +137,7 @@ def _reads_as_edit(prompt: Prompt, known: int, fork: Fork, vocabulary: Vocabular
         return edits.Rest(turn, whole)
 
     end = len(prompt.tokens) if prompt.continued else prompt.tail
-    new = prompt.tokens[known : min(known + _LOOK_AHEAD, end)]
+    new = _ahead(prompt.tokens[known:end])
     old = fork.tokens[: len(new)] if prompt.continued else fork.tokens  # nothing marks where its reply began
     shared, _ = _split_at_word(lead, lead[:0], vocabulary)
     return edits.is_edit(shared, rest(old), rest(new))

@@ -6,7 +6,7 @@ A run owns its cache. `leave_cache` hands it on as the live cache, and `free_cac
 import time
 
 from qmlxd.core.errors import RequestError
-from qmlxd.scheduler import blame, misses
+from qmlxd.scheduler import blame, images, misses
 from qmlxd.scheduler.checkpoints import Checkpoints
 from qmlxd.scheduler.decode import Decoder, Logits
 from qmlxd.scheduler.job import Job
@@ -43,7 +43,7 @@ class Run:
         return 0 < self.position < len(self.job.tokens)
 
     def advance(self, may_go_on: bool) -> None:
-        """One chunk of the prefill, or one pass of the reply. Unless it `may_go_on`, it `can_pause` afterwards."""
+        """A step of the tower, a chunk or a pass of the reply. Unless it `may_go_on`, it `can_pause` afterwards."""
         unseen = len(self.job.tokens) - self.position
         left_to_the_decoder = 1 if len(self.job.generated) else 0  # a reply's last token is fed with its draft
         if unseen > left_to_the_decoder:
@@ -69,9 +69,16 @@ class Run:
             self.job.drafter.rest()
 
     def _prefill(self) -> None:
-        """Save if a mark is here, then compute one chunk."""
+        """Save if a mark is here, then compute one chunk, unless its image needs more of the tower's steps."""
         started = time.monotonic()
         self.checkpoints.save_mark()
+        is_seen = images.look_ahead(self.job, self._cache, self._parts)
+        self.job.progress.note_before_chunk(time.monotonic() - started)
+        if is_seen:
+            self._compute_chunk()
+
+    def _compute_chunk(self) -> None:
+        started = time.monotonic()
         tokens = self.job.tokens
         start = self.position
         end = self._chunk_end()
@@ -94,6 +101,7 @@ class Run:
         job = self.job
         self._start = start
         self._cache = start.cache
+        self._cache.place_images([image.span for image in job.images])
         self._decoder = None
         reused = job.progress.note_restored(start.position, start.origin)
         self._parts.ledger.advanced(reused=reused)
@@ -110,7 +118,7 @@ class Run:
 
     def _chunk_end(self) -> int:
         length = len(self.job.tokens)
-        goal = self.checkpoints.next_mark(default=length)
+        goal = self.checkpoints.next_mark(default=images.next_start(self.job, self.position))
         if goal == length and length - self.position > _LOGITS_CHUNK:
             goal = length - 1
         return self._parts.facts.plan.chunk_end(self.position, goal)

@@ -41,13 +41,13 @@ _FLAGS = {
     "speculation": ("", "draft tokens by lookup and with the model's prediction head, by lookup alone, or not (auto)"),
     "mtp_model": ("NAME", "a prediction head, as a folder or a hub name (the one in MODEL's folder)"),
     "attention_window": ("N", "a reply attends only to the last N tokens, which changes answers; 0 is off (0)"),
+    "text_only": ("", "leave the vision tower on disk, and swap each image for a note (off)"),
+    "max_image_tokens": ("N", "scale larger images down to this many tokens (2048)"),
     "wired_limit": ("", "on a Mac, keep the model in wired memory (on)"),
     "stall_seconds": ("S", "exit when the engine makes no progress for this long (300)"),
 }
 # qMLX's flags that have no meaning here.
 QMLX_FLAGS = {
-    "--text-only": _Ignored(takes_value=False, why="only text is served"),
-    "--no-mllm": _Ignored(takes_value=False, why="only text is served"),
     "--max-num-seqs": _Ignored(takes_value=True, why="one job runs at a time"),
     "--enable-prefix-cache": _Ignored(takes_value=False, why="the cache is always on"),
     "--prefix-cache-index": _Ignored(takes_value=True, why="there is one index"),
@@ -100,6 +100,8 @@ def _serve(**given: Any) -> Flags:
 
     Each flag can also be a QMLXD_* variable or a line of the config file. Defaults are in brackets.
     """
+    if given["no_mllm"]:  # qMLX's other name for it
+        given["text_only"] = True
     return Flags(
         settings={name: given[name] for name in ("model", *_FLAGS)},
         config=given["config"],
@@ -142,6 +144,7 @@ def _serve_parameters() -> list[Parameter]:
         _setting_option("config", "FILE", "a TOML file of settings (config.toml in the config folder)"),
         _hidden_switch("--launchd"),
         _hidden_switch("--needs-key"),
+        _hidden_switch("--no-mllm"),
         _hidden_option("--inspect", Inspection),
     ]
     for name, (placeholder, text) in _FLAGS.items():

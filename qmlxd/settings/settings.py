@@ -52,6 +52,8 @@ class Settings(Struct, frozen=True):
     speculation: Literal["auto", "lookup", "off"] = "auto"
     mtp_model: Name | None = None
     attention_window: Annotated[int, Meta(ge=0)] = 0
+    text_only: bool = False
+    max_image_tokens: Annotated[int, Meta(ge=4)] = 2048
     wired_limit: bool = True
     stall_seconds: Annotated[float, Meta(ge=1)] = 300
 

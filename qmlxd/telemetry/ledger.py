@@ -102,6 +102,8 @@ class Ledger:
         miss = request.miss
         if miss:
             where = {"position": miss.position, "message": miss.message, "role": miss.role}
+            if miss.image:
+                where["image"] = miss.image
             log.info("miss", id=request.id, cause=miss.cause, **where, restored=miss.restored, to_compute=miss.tokens)
 
     def ended(self, request: Progress) -> None:
@@ -149,7 +151,12 @@ def _interval_now() -> int:
 
 
 def _log_request(request: Progress) -> None:
-    unusual = {"pauses": request.pauses, "loop": request.looped, "saved": request.saved_by_keeping}
+    unusual = {
+        "pauses": request.pauses,
+        "loop": request.looped,
+        "saved": request.saved_by_keeping,
+        "images_encoded": request.images_encoded,
+    }
     log.info(
         "request",
         id=request.id,

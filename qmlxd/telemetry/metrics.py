@@ -36,6 +36,7 @@ class Metrics:
         self.reused = counter("prompt_tokens_reused", "Prompt tokens from a cache", "source", ("memory", "disk"))
         self.saved = counter("prompt_tokens_saved", "Reused tokens that a client's changes would have cost")
         self.generated = counter("generated_tokens", "Tokens generated")
+        self.images = counter("images_encoded", "Images that went through the vision tower")
         self.drafts = self._draft_counter()
         self.requests = counter("requests", "Requests, by how they ended", "finish", _FINISHES)
         self.prefill_kind = counter("prefill_kind", "Requests, by their reuse", "kind", ("cold", "extend", "exact"))
@@ -80,6 +81,7 @@ class Metrics:
         self.reused.labels(request.origin).inc(request.reused)
         self.saved.inc(request.saved_by_keeping)
         self.generated.inc(request.generated)
+        self.images.inc(request.images_encoded)
         for source, count in request.drafts.items():
             self.drafts.labels(source, "accepted").inc(count.accepted)
             self.drafts.labels(source, "rejected").inc(count.rejected)

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from qmlxd.core.tokens import NO_TOKENS, Tokens, common_length
+from qmlxd.core.tokens import IMAGE, NO_TOKENS, Tokens, common_length
 from qmlxd.scheduler.drafts.grams import LENGTHS, Grams
 
 _LONGEST_COMPARED = 64
@@ -27,10 +27,11 @@ class Lookup:
         self._grams: Grams | None = None
 
     def guess(self, count: int) -> Tokens:
-        """Up to `count` tokens."""
+        """Up to `count` tokens, and none of an image."""
         if not self.match.length:
             return NO_TOKENS
-        return self._text[self.match.end : self.match.end + count]
+        tokens = self._text[self.match.end : self.match.end + count]
+        return tokens[np.logical_and.accumulate(tokens < IMAGE)]
 
     def follow(self, tokens: Tokens) -> None:
         """The job has one more token."""
@@ -72,7 +73,8 @@ class OwnLookup(Lookup):
     def guess(self, count: int) -> Tokens:
         """A match that reaches the newest token is a cycle, and goes round again."""
         tokens = super().guess(count)
-        return np.resize(tokens, count) if 0 < len(tokens) < count else tokens
+        is_cycle = 0 < len(tokens) < count and self.match.end + len(tokens) == len(self._text)
+        return np.resize(tokens, count) if is_cycle else tokens
 
     def follow(self, tokens: Tokens) -> None:
         self._text = tokens

@@ -1,0 +1,113 @@
+"""A message's content, in any of the protocols: parts of text, images and other media, joined into one text."""
+
+from typing import Any, NamedTuple
+
+from msgspec import Struct
+
+from qmlxd.core.request import ImagePart, Message, PartEnd, Role
+
+_LONG_PART_CHARACTERS = 2000
+
+
+class Piece(NamedTuple):
+    """A part, or several, as text."""
+
+    text: str
+    marked: bool = False  # with `cache_control`
+    images: tuple[ImagePart, ...] = ()
+
+
+class Part(Struct):
+    """A piece of content. An image's fields take any type, since a bad image must not fail its request."""
+
+    type: str = "text"
+    text: str | None = None
+    refusal: str | None = None
+    cache_control: Any = None
+    image_url: Any = None  # OpenAI's
+    source: Any = None  # Anthropic's
+    data: Any = None  # MCP's
+    image: Any = None  # transformers'
+
+    def as_piece(self) -> Piece:
+        marked = bool(self.cache_control)
+        if self._is_image():
+            return image_piece(self.image_url or self.source or self.data or self.image, marked)
+        if self.text is not None or self.refusal is not None:
+            return Piece(self.text or self.refusal or "", marked)
+        return Piece("" if "thinking" in self.type else omitted(self._medium()), marked)
+
+    def _is_image(self) -> bool:
+        return "image" in self.type and not (self.text or self.refusal)
+
+    def _medium(self) -> str:
+        return next((medium for medium in ("audio", "video") if medium in self.type), "file")
+
+
+Content = str | list[Part | str] | None
+
+
+def omitted(medium: str) -> str:
+    return f"[{medium} omitted: this model reads only text]"
+
+
+def image_piece(given: Any, marked: bool = False) -> Piece:
+    """`given` is the image's URL or data, or an object that holds that."""
+    if isinstance(given, dict):
+        given = given.get("url") or given.get("data") or given.get("image_url")
+    note = omitted("image")
+    return Piece(note, marked, (ImagePart(given if isinstance(given, str) else "", 0, len(note)),))
+
+
+def pieces_of(content: Content) -> list[Piece]:
+    if not isinstance(content, list):
+        return [Piece(content or "")]
+    return [Piece(part) if isinstance(part, str) else part.as_piece() for part in content]
+
+
+def text_of(content: Content) -> str:
+    return merged(pieces_of(content)).text
+
+
+def join(texts: list[str]) -> str:
+    return merged(list(map(Piece, texts))).text
+
+
+def merged(pieces: list[Piece]) -> Piece:
+    """Content within content, such as a tool's result, is one piece."""
+    message = message_of("user", pieces, None)
+    return Piece(message.text, images=tuple(message.images))
+
+
+def message_of(role: Role, pieces: list[Piece], index: int | None) -> Message:
+    message = Message(role, index=index)
+    texts: list[str] = []
+    length = 0
+    for text, marked, images in pieces:
+        if text:
+            gap = _between(texts[-1], text, role == "system") if texts else ""
+            texts += [gap, text]
+            _add_images(message.images, images, length, len(gap))
+            length += len(gap) + len(text)
+        if length and (marked or len(text) >= _LONG_PART_CHARACTERS):
+            message.part_ends.append(PartEnd(length, marked))
+    message.text = "".join(texts)
+    return message
+
+
+def _add_images(earlier: list[ImagePart], added: tuple[ImagePart, ...], length: int, gap: int) -> None:
+    """A piece follows `length` characters and a gap. An image beside the gap takes it in: only its note needs one."""
+    start = length + gap
+    moved = [ImagePart(image.source, start + image.start, start + image.end) for image in added]
+    if earlier and earlier[-1].end == length:
+        earlier[-1].end = start
+    elif moved and moved[0].start == start:
+        moved[0].start = length
+    earlier += moved
+
+
+def _between(before: str, text: str, system: bool) -> str:
+    """System blocks are paragraphs, whose order may change. Other blocks get a newline only where words would touch."""
+    if system:
+        return "\n\n"
+    return "" if before[-1].isspace() or text[0].isspace() else "\n"

@@ -1,0 +1,41 @@
+"""How a model takes images, and where they stand in a prompt."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+Colour = tuple[float, float, float]
+ImageChange = Literal["changed", "added", "removed"]
+
+
+class Vision(Struct, frozen=True):
+    """What a model's tower expects of an image."""
+
+    token_side: int  # each token stands for a square of this many pixels
+    fewest_pixels: int
+    most_pixels: int
+    mean: Colour
+    deviation: Colour
+
+
+class Picture(Struct, frozen=True):
+    """An image as the model gets it: upright, and scaled to a grid of tokens."""
+
+    digest: str  # of its pixels and its grid
+    rows: int
+    columns: int
+
+    @property
+    def tokens(self) -> int:
+        return self.rows * self.columns
+
+
+class Span(Struct, frozen=True):
+    """A picture's place in a prompt."""
+
+    picture: Picture
+    start: int
+
+    @property
+    def end(self) -> int:
+        return self.start + self.picture.tokens

@@ -1,0 +1,146 @@
+"""From an image as a client sends it to the pixels that a model gets. No URL is fetched, and no path opened.
+
+Any thread may call this. `_decoding_large` lets one large image be whole in memory at a time.
+"""
+
+import base64
+import binascii
+import hashlib
+import io
+import math
+import re
+import threading
+import warnings
+from contextlib import nullcontext, suppress
+from typing import NamedTuple
+from urllib.parse import unquote
+
+import numpy as np
+from PIL import Image, ImageOps, PngImagePlugin, UnidentifiedImageError
+
+from qmlxd.core.images import Picture, Vision
+from qmlxd.core.units import MiB
+
+MOST_PIXELS = 2**26
+MOST_ASPECT = 200  # the vendor's own limit
+_LARGE_PIXELS = 2**24
+_FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
+_HEAD_CHARACTERS = 4096
+_NOT_IN_BASE64 = re.compile(r"[:.~\\]")
+_TOO_LARGE = f"it has more than {MOST_PIXELS:,} pixels"
+_DAMAGED = "it is cut short or damaged"
+
+_decoding_large = threading.Lock()
+PngImagePlugin.MAX_TEXT_CHUNK = 16 * MiB  # image editors write more metadata than Pillow's default admits
+warnings.filterwarnings("ignore", module=r"PIL\.")  # about metadata, and about sizes that are refused here
+
+
+class BadImageError(Exception):
+    """Its message says why, for the model and for the log."""
+
+
+class Cost(NamedTuple):
+    pixels: int  # to decode
+    tokens: int
+
+
+class Decoded(NamedTuple):
+    picture: Picture
+    pixels: bytes  # RGB, row by row
+
+
+def cost_of(source: str, vision: Vision) -> Cost:
+    """Only the header is read."""
+    image = _open(source)
+    rows, columns = grid_for(image.height, image.width, vision)
+    return Cost(image.height * image.width, rows * columns)
+
+
+def decode(source: str, vision: Vision) -> Decoded:
+    image = _open(source)
+    with _decoding_large if image.height * image.width > _LARGE_PIXELS else nullcontext():
+        image = _in_colour(_upright(_loaded(image)))
+        rows, columns = grid_for(image.height, image.width, vision)
+        image = image.resize((columns * vision.token_side, rows * vision.token_side), Image.Resampling.BICUBIC)
+    pixels = image.tobytes()
+    digest = hashlib.sha256(f"{rows} {columns} {vision.mean} {vision.deviation} ".encode())
+    digest.update(pixels)
+    return Decoded(Picture(digest.hexdigest(), rows, columns), pixels)
+
+
+def grid_for(height: int, width: int, vision: Vision) -> tuple[int, int]:
+    """The rows and columns of tokens. They are the vendor's, except where its rounding would pass the cap."""
+    side = vision.token_side
+    rows = round(height / side)
+    columns = round(width / side)
+    if rows * columns * side**2 > vision.most_pixels:
+        shrink = math.sqrt(height * width / vision.most_pixels)
+        rows = max(math.floor(height / shrink / side), 1)
+        columns = max(math.floor(width / shrink / side), 1)
+    elif rows * columns * side**2 < vision.fewest_pixels:
+        grow = math.sqrt(vision.fewest_pixels / (height * width))
+        rows = math.ceil(height * grow / side)
+        columns = math.ceil(width * grow / side)
+    most = vision.most_pixels // side**2
+    shorter = min(rows, columns, math.isqrt(most))
+    longer = min(max(rows, columns), most // shorter)
+    return (shorter, longer) if rows < columns else (longer, shorter)
+
+
+def _open(source: str) -> Image.Image:
+    """The bytes decide the format, whatever type the client has named."""
+    data = _bytes_of(source)
+    try:
+        image = Image.open(io.BytesIO(data), formats=_FORMATS)
+    except Image.DecompressionBombError as error:
+        raise BadImageError(_TOO_LARGE) from error
+    except UnidentifiedImageError as error:
+        raise BadImageError("it is not a whole PNG, JPEG, WebP or GIF image") from error
+    except Exception as error:  # Pillow's readers raise many kinds
+        raise BadImageError(_DAMAGED) from error
+    if image.height * image.width > MOST_PIXELS:
+        raise BadImageError(_TOO_LARGE)
+    if max(image.size) > MOST_ASPECT * min(image.size):
+        raise BadImageError(f"its shape of {image.width} by {image.height} pixels is too extreme")
+    return image
+
+
+def _bytes_of(source: str) -> bytes:
+    """Of a data URL, or of base64 alone."""
+    head = source[:_HEAD_CHARACTERS].lstrip()
+    if not head:
+        raise BadImageError("the request does not hold its data")
+    if not head.lower().startswith("data:") and _NOT_IN_BASE64.search(head):
+        raise BadImageError("it is a URL or a path, which the server does not open; send its data")
+    _, _, payload = source.rpartition(",")
+    try:
+        return base64.urlsafe_b64decode(unquote(payload).encode() + b"==")  # either alphabet, padded or not
+    except binascii.Error as error:
+        raise BadImageError(_DAMAGED) from error
+
+
+def _loaded(image: Image.Image) -> Image.Image:
+    """Of an animation, the first frame."""
+    try:
+        image.load()
+    except Exception as error:  # as above
+        raise BadImageError(_DAMAGED) from error
+    return image
+
+
+def _upright(image: Image.Image) -> Image.Image:
+    with suppress(Exception):  # viewers show an image whose EXIF is broken, too
+        ImageOps.exif_transpose(image, in_place=True)
+    return image
+
+
+def _in_colour(image: Image.Image) -> Image.Image:
+    """What is transparent shows white, as it does in a browser."""
+    if image.mode.startswith("I"):  # Pillow would clip 16 bits of grey, not scale them
+        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    if not image.has_transparency_data:
+        return image.convert("RGB")
+    image = image.convert("RGBA")
+    white = Image.new("RGB", image.size, "white")
+    white.paste(image, mask=image)
+    return white

@@ -1,0 +1,188 @@
+"""Show a request's images to a model that sees. One that cannot be shown becomes a note that says why.
+
+A history comes back on every turn, so each image is known again by a hash of its text, and is not decoded twice.
+The threads that prepare requests and the worker's share one `Sight`. Its lock guards both tables.
+"""
+
+import secrets
+import threading
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import count
+from typing import NamedTuple
+
+import structlog
+import xxhash
+from cachetools import LRUCache
+from msgspec.structs import replace
+
+from qmlxd.core.errors import RequestError, too_long
+from qmlxd.core.images import Picture, Span, Vision
+from qmlxd.core.request import ImagePart, Message, PartEnd, Request
+from qmlxd.core.tokens import Tokens, image_runs, stand_ins
+from qmlxd.core.units import MiB
+from qmlxd.prompt import pixels
+from qmlxd.prompt.pixels import BadImageError, Cost
+from qmlxd.prompt.vocabulary import placeholder
+
+log = structlog.get_logger()
+MOST_PIXELS_IN_ALL = 2**31  # of one request's images
+_KNOWN_IMAGES = 8192
+_PIXEL_BYTES = 64 * MiB  # kept from a request's preparing for its run
+_ROLES_THAT_SHOW = ("user", "tool")
+_OTHER_ROLE = "only a user's message or a tool's result can hold one"
+
+
+class Shown(NamedTuple):
+    picture: Picture
+    pixels: Callable[[], bytes]  # may decode the image again
+
+
+class _Known(NamedTuple):
+    cost: Cost
+    outcome: Picture | str  # or why there is none
+
+
+class Sight:
+    def __init__(self, vision: Vision) -> None:
+        self._vision = vision
+        self._seed = secrets.randbits(64)  # so that nobody can make two images with one hash
+        self._lock = threading.Lock()
+        self._known = LRUCache[bytes, _Known](_KNOWN_IMAGES)
+        self._pixels = LRUCache[str, bytes](_PIXEL_BYTES, len)
+
+    def see(self, request: Request, limit: int) -> tuple[Request, list[Shown]]:
+        """The request with a placeholder or a note for each image, and the images behind the placeholders."""
+        parts = [part for message in request.messages if message.role in _ROLES_THAT_SHOW for part in message.images]
+        outcomes = self._outcomes([part.source for part in parts], limit)
+        shown = [
+            Shown(outcome, partial(self._pixels_of, outcome, part.source))
+            for part, outcome in zip(parts, outcomes, strict=True)
+            if isinstance(outcome, Picture)
+        ]
+        numbers = count(1) if request.template_kwargs.get("add_vision_id") else None
+        in_order = iter(outcomes)
+        messages = []
+        omitted = Counter[str]()
+        for message in request.messages:
+            own = [next(in_order) if message.role in _ROLES_THAT_SHOW else _OTHER_ROLE for _ in message.images]
+            omitted.update(outcome for outcome in own if isinstance(outcome, str))
+            messages.append(_with_images(message, own, numbers))
+        _warn_of(omitted)
+        return replace(request, messages=messages), shown
+
+    def _outcomes(self, sources: list[str], limit: int) -> list[Picture | str]:
+        """Nothing is decoded before all headers have shown that it is worth it."""
+        keys = [xxhash.xxh3_128_digest(source.encode(), self._seed) for source in sources]
+        with self._lock:
+            known = {key: self._known[key] for key in keys if key in self._known}
+        costs = {key: each.cost for key, each in known.items()}
+        tokens = 0
+        for key, source in zip(keys, sources, strict=True):
+            if key not in costs:
+                costs[key] = self._cost_of(source)
+            tokens += costs[key].tokens
+            if tokens > 2 * limit:  # any other prompt that is too long is told its exact length
+                raise too_long(tokens, limit)
+        if sum(cost.pixels for cost in costs.values()) > MOST_PIXELS_IN_ALL:
+            message = f"the request's images hold more than {MOST_PIXELS_IN_ALL:,} pixels in all"
+            raise RequestError(message, status=413, code="request_too_large")
+        for key, source in zip(keys, sources, strict=True):
+            if key not in known:
+                known[key] = self._learn(key, source, costs[key])
+        return [known[key].outcome for key in keys]
+
+    def _cost_of(self, source: str) -> Cost:
+        try:
+            return pixels.cost_of(source, self._vision)
+        except BadImageError:
+            return Cost(pixels=0, tokens=1)
+
+    def _learn(self, key: bytes, source: str, cost: Cost) -> _Known:
+        try:
+            known = _Known(cost, self._decode(source).picture)
+        except BadImageError as error:
+            known = _Known(cost, str(error))
+        with self._lock:
+            self._known[key] = known
+        return known
+
+    def _pixels_of(self, picture: Picture, source: str) -> bytes:
+        with self._lock:
+            kept = self._pixels.pop(picture.digest, None)  # the tower wants them once
+        return kept or pixels.decode(source, self._vision).pixels
+
+    def _decode(self, source: str) -> pixels.Decoded:
+        decoded = pixels.decode(source, self._vision)
+        if len(decoded.pixels) <= _PIXEL_BYTES:
+            with self._lock:
+                self._pixels[decoded.picture.digest] = decoded.pixels
+        return decoded
+
+
+class Blind(NamedTuple):
+    """In place of a `Sight`, for a model that cannot see. It keeps the notes that the text already has."""
+
+    reason: str
+
+    def see(self, request: Request, limit: int) -> tuple[Request, list[Shown]]:
+        _warn_of(Counter(f"the model cannot see, because {self.reason}" for _ in request.images))
+        return request, []
+
+
+def _warn_of(omitted: Counter[str]) -> None:
+    """One line for a request, however many it holds."""
+    if omitted:
+        reasons = [reason for reason, _ in omitted.most_common(5)]
+        log.warning("images were replaced by notes", images=omitted.total(), why="; ".join(reasons))
+
+
+def _with_images(message: Message, outcomes: list[Picture | str], numbers: Iterator[int] | None) -> Message:
+    """An image that is shown ends a document: another question may be asked about it."""
+    if not outcomes:
+        return message
+    texts = []
+    new_ends = []  # of the images, in the new text
+    length = 0
+    taken = 0  # of the old text
+    for part, outcome in zip(message.images, outcomes, strict=True):
+        texts.append(message.text[taken : part.start] + _text_for(part, outcome, message, numbers))
+        length += len(texts[-1])
+        new_ends.append(length)
+        taken = part.end
+
+    def moved(offset: int) -> int:
+        last_begun = bisect_left(message.images, offset, key=lambda part: part.start) - 1
+        return offset if last_begun < 0 else new_ends[last_begun] + max(offset - message.images[last_begun].end, 0)
+
+    marks = {end: False for end, outcome in zip(new_ends, outcomes, strict=True) if isinstance(outcome, Picture)}
+    marks |= {moved(end.offset): end.marked for end in message.part_ends}
+    part_ends = [PartEnd(*each) for each in sorted(marks.items())]
+    return replace(message, text="".join([*texts, message.text[taken:]]), part_ends=part_ends, images=[])
+
+
+def _text_for(part: ImagePart, outcome: Picture | str, message: Message, numbers: Iterator[int] | None) -> str:
+    if isinstance(outcome, Picture):
+        label = f"Picture {next(numbers)}: " if numbers else ""  # as the vendor's template writes it
+        return label + placeholder(outcome)
+    with_gaps = message.text[part.start : part.end]
+    return with_gaps.replace(with_gaps.strip(), f"[image omitted: {outcome}]")
+
+
+class Placed(NamedTuple):
+    span: Span
+    pixels: Callable[[], bytes]
+
+
+def place(shown: list[Shown], tokens: Tokens) -> list[Placed]:
+    """Where the images stand in a prompt. A template may have left one out."""
+    if not shown:
+        return []
+    by_tokens = {stand_ins(each.picture.digest, each.picture.tokens).tobytes(): each for each in shown}
+    placed = []
+    for start, end in image_runs(tokens):
+        image = by_tokens[tokens[start:end].tobytes()]
+        placed.append(Placed(Span(image.picture, start), image.pixels))
+    return placed
