@@ -1,10 +1,11 @@
 """Check that the README's commands take the real agent clients through a task, warm after their first request.
 
-    python -m tools.real_clients [CLIENT ...] [--fresh-clone] [--key] [--own-settings]
+    python -m tools.real_clients [CLIENT ...] [--fresh-clone] [--key] [--own-settings] [--images]
 
 The daemon is started by `make serve`, and each client by the README's `qmlxctl launch` line. A client takes two
 turns with the scripted model. In each turn the model calls the client's own tool to read a file, and only that file
 holds the cue for the answer. Claude Code is its interactive program, in a pseudo-terminal.
+With --images the files are PNGs, and their colours are the cues.
 
 The clients call their makers by default, so they run with the daemon in a network namespace that has
 only loopback, with an empty environment and HOME. Needs Linux, unshare, ip, git and Node 22.19 or newer.
@@ -31,14 +32,18 @@ from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
+from PIL import Image
+
 from tools.process import wait_until
-from tools.scripted_model import TEMPLATE, Scripts, build
+from tools.scripted_model import TEMPLATE, Scripts, add_tower, build
 
 ROOT = Path(__file__).resolve().parent.parent
 UNSHARE = ["unshare", "--map-root-user", "--net", "--pid", "--mount-proc", "--kill-child"]
 QMLXCTL = ".venv/bin/qmlxctl"
 KEY = "dummy-key"
 TURNS = ("first", "second")
+COLOURS = ("lime", "blue")  # they pick the second and the third script, which are the turns' answers
+CODEX_VIEWER = ("view_image", "path", "{}")
 TURN_SECONDS = 240
 SLACK = 32  # tokens at the end of one prompt that the next may compute again
 ELSEWHERE = "http://127.0.0.1:9"  # stands for a provider in the cloud; nothing listens there
@@ -110,15 +115,14 @@ def answer(turn: str) -> str:
     return f"Finished with the {turn} file."
 
 
-def scripts() -> Scripts:
+def scripts(suffix: str) -> Scripts:
     """A piece may stand in only one script, so each names its turn, and its client if it has one."""
     found: Scripts = {cue("done", turn): ([f"The {turn} tool call worked."], [answer(turn)]) for turn in TURNS}
     for name, client in CLIENTS.items():
-        tool, parameter, value = client.call
+        tool, parameter, value = CODEX_VIEWER if (name, suffix) == ("codex", "png") else client.call
         for turn in TURNS:
-            call = (
-                f"\n<function={tool}>\n<parameter={parameter}>\n{value.format(turn)}.txt\n</parameter>\n</function>\n"
-            )
+            argument = value.format(f"{turn}.{suffix}")
+            call = f"\n<function={tool}>\n<parameter={parameter}>\n{argument}\n</parameter>\n</function>\n"
             found[cue(name, turn)] = [f"Ask {name} for the {turn} file."], ["<tool_call>", call, "</tool_call>"]
     return {"CUE_NONE": (["No cue was given."], ["Nothing to do here."])} | found
 
@@ -149,7 +153,7 @@ def launch_line(name: str) -> str:
 
 
 def task(name: str, turn: str) -> str:
-    return f"Read {turn}.txt. {cue(name, turn)}"
+    return f"Read the {turn} file. {cue(name, turn)}"
 
 
 def converse_in_two_runs(name: str, project: Path, env: dict[str, str]) -> None:
@@ -268,6 +272,8 @@ def check(name: str, folder: Path, shared_env: dict[str, str], own_settings: boo
     for path, text in files.items():
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(text)
+    for turn, colour in zip(TURNS, COLOURS, strict=True):
+        Image.new("RGB", (640, 400), colour).save(project / f"{turn}.png")
 
     version = "?"
     try:
@@ -295,7 +301,9 @@ def run_isolated(args: argparse.Namespace) -> int:
     subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
     with tempfile.TemporaryDirectory(prefix="clients-", ignore_cleanup_errors=True) as scratch:
         top = Path(scratch)
-        build(top / "model", args.template, scripts(), odd_cuts=False)
+        build(top / "model", args.template, scripts("png" if args.images else "txt"), odd_cuts=False)
+        if args.images:
+            add_tower(top / "model")
         env = {"PATH": os.environ["PATH"], "HOME": scratch, "QMLXD_HOME": scratch}
         if args.key:
             (top / "config.toml").write_text(f'api_key = "{KEY}"')  # `launch` has to find it
@@ -340,6 +348,7 @@ def isolate(args: argparse.Namespace) -> int:
         again += ["--template", args.template.resolve()]
         again += ["--key"] if args.key else []
         again += ["--own-settings"] if args.own_settings else []
+        again += ["--images"] if args.images else []
         env = {"PATH": f"{programs}:{os.environ['PATH']}"}
         return subprocess.run([*UNSHARE, *again], cwd=clone, env=env).returncode
 
@@ -352,6 +361,7 @@ if __name__ == "__main__":
     parser.add_argument("--fresh-clone", action="store_true", help="use a new clone of the last commit")
     parser.add_argument("--key", action="store_true", help="give the daemon a key in its config file")
     parser.add_argument("--own-settings", action="store_true", help="give each client settings for another provider")
+    parser.add_argument("--images", action="store_true", help="have each client read PNGs, with a model that sees")
     parser.add_argument("--isolated", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()
     args.clients = list(dict.fromkeys(args.clients or CLIENTS))

@@ -4,7 +4,7 @@ import numpy as np
 
 from qmlxd.core.images import ImageChange
 from qmlxd.core.progress import Cause, Miss
-from qmlxd.core.tokens import Tokens, are_of_images, with_images_shrunk
+from qmlxd.core.tokens import IMAGE, Tokens, with_images_shrunk
 from qmlxd.prompt.prompt import Prompt
 from qmlxd.prompt.vocabulary import Vocabulary
 from qmlxd.scheduler import edits
@@ -15,6 +15,7 @@ from qmlxd.store.terms import Fork, Past
 
 _LOOK_AHEAD = 256  # tokens of the cached prompt that are compared with the new one
 _IMAGES_AHEAD = 2**15  # more, since an image is read as one
+_IMAGE_OPENING = 3  # tokens: a word's end that other text would merge with, the image's marker, and its own
 _SHOWN = 24  # tokens of text on each side
 _SLACK = 32  # tokens that may be computed again without its being a miss
 _REPLY_OPENING = 2  # tokens of the generation tail that every reply starts with
@@ -48,11 +49,13 @@ def _lead(tokens: Tokens) -> Tokens:
 
 
 def _image_change(old: Tokens, new: Tokens) -> ImageChange | None:
-    """Of two prompts from where they part. An image's first token stands behind one that opens it."""
-    was_image, is_image = (are_of_images(tokens[:2]).any() for tokens in (old, new))
-    if was_image:
-        return "changed" if is_image else "removed"
-    return "added" if is_image else None
+    """Of two prompts from where they part."""
+    if old[0] == new[0] == IMAGE:
+        return "changed"
+    was_there, is_there = (IMAGE in tokens[:_IMAGE_OPENING] for tokens in (old, new))
+    if was_there == is_there:
+        return None
+    return "removed" if was_there else "added"
 
 
 def _cause(prompt: Prompt, start: Start, fork: Fork | None, past: Past, vocabulary: Vocabulary) -> Cause | None:

@@ -50,7 +50,8 @@ def test_qmlxs_command_line_starts_the_daemon(model, tmp_path):
         assert "--prefix-cache-index" in note["flags"]
         assert daemon.log("no API key")
     assert (
-        "--text-only" not in subprocess.run([BIN / "qmlxd", "serve", "--help"], capture_output=True, text=True).stdout
+        "--max-num-seqs"
+        not in subprocess.run([BIN / "qmlxd", "serve", "--help"], capture_output=True, text=True).stdout
     )
 
 

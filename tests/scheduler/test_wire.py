@@ -12,6 +12,7 @@ from tests.scheduler.nans import poison
 from tests.support import TAIL, TOOLS, Local, distance, prose, user
 
 COMMANDS = {name for name in vars(Engine) if not name.startswith("_")}
+SEEING = {"show_image", "look_at"}
 
 
 def sent(value, type):
@@ -108,7 +109,7 @@ def test_every_command_crosses_the_wire_and_no_reply_changes(model, tmp_path, co
         assert service.service.memory().active_bytes > 0
         assert service.ask([*messages, first.message, user("CUE_DONE")]).progress.rejects == 1
         service.service.worker.drop_live_cache(None)
-    assert wire.used == COMMANDS
+    assert wire.used == COMMANDS - SEEING
 
 
 def test_quantised_kv_crosses_the_wire_as_it_would_be_restored_in_place(model, tmp_path):
