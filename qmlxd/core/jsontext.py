@@ -16,7 +16,7 @@ from qmlxd.core.request import Json
 MAX_DEPTH = 256
 MAX_VALUES = 1_000_000
 MAX_DIGITS = 8_000_000
-_SCAN_CHARACTERS = 2**18
+_SCAN_CHARACTERS = 2**16
 _LONE_SURROGATE = re.compile("[\ud800-\udfff]")
 _BEFORE_KEY = re.compile(r'\s*[{,]\s*(?=")')
 _BEFORE_VALUE = re.compile(r"\s*:\s*")
@@ -91,7 +91,8 @@ def _slices(data: bytes | bytearray | str) -> Iterator[str]:
     starts = range(0, len(data), _SCAN_CHARACTERS)
     if isinstance(data, str):
         return (data[start : start + _SCAN_CHARACTERS] for start in starts)
-    slices = (bytes(data[start : start + _SCAN_CHARACTERS]) for start in starts)
+    view: Any = memoryview(data)
+    slices = (view[start : start + _SCAN_CHARACTERS] for start in starts)
     return codecs.iterdecode(slices, json.detect_encoding(data), "surrogatepass")
 
 
@@ -103,7 +104,8 @@ def _outside_strings(data: bytes | bytearray | str) -> Iterator[str]:
         piece = backslash + text
         if in_string and '"' not in piece and "\\" not in piece:  # most of an image
             continue
-        piece = piece.replace("\\\\", "").replace('\\"', "")
+        if "\\" in piece:
+            piece = piece.replace("\\\\", "").replace('\\"', "")
         backslash = "\\" if piece.endswith("\\") else ""
         parts = piece.split('"')
         first_outside = 1 if in_string else 0

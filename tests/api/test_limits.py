@@ -189,8 +189,9 @@ def test_values_are_counted_wherever_the_text_is_cut(value, step):
         jsontext.check_values([text])
         patch.setattr(jsontext, "MAX_VALUES", count_values(value) - 1)
         patch.setattr(jsontext, "_SCAN_CHARACTERS", step)
-        with pytest.raises(jsontext.TooManyValuesError):
-            jsontext.check_values([text])
+        for spelling in (text, json.dumps(value, ensure_ascii=False).encode("utf-16", "surrogatepass")):
+            with pytest.raises(jsontext.TooManyValuesError):
+                jsontext.check_values([spelling])
 
 
 HUGE = prose(1000) * 1500  # 8 MB
