@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NoReturn
 
 import structlog
+from msgspec.structs import replace
 
 from qmlxd.core import volumes
 from qmlxd.core.errors import TransientError, UserError, printable
@@ -77,6 +78,8 @@ def _inspect(given: Flags) -> Json:
     if given.inspect == "device":
         return inspection.of_device()
     chosen = settings.load(given.settings, given.config)
+    if given.own_head:
+        chosen = replace(chosen, mtp_model=None)
     if given.inspect == "plan":
         return inspection.of_plan(chosen)
     return inspection.of_restore(chosen)

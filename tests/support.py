@@ -15,12 +15,15 @@ from anyio.from_thread import start_blocking_portal
 from qmlxd.api.chat import Chat
 from qmlxd.core.errors import RequestError, UserError
 from qmlxd.core.events import Done, Failed, merged
+from qmlxd.daemon.insight import Insight
 from qmlxd.daemon.lifecycle import Lifecycle
 from qmlxd.daemon.tasks import Tasks
 from qmlxd.engine.engine import MlxEngine
 from qmlxd.engine.protocol import Costs, PassCost
 from qmlxd.settings.settings import Settings
 from qmlxd.store.disk.folder import Folder
+from qmlxd.telemetry.chronicle import Chronicle
+from qmlxd.telemetry.history import History
 from qmlxd.telemetry.ledger import Ledger
 from tools.process import PATIENCE, wait_until
 from tools.replay import TOOLS, WORDS, user
@@ -106,12 +109,12 @@ class Local:
 
     def __init__(self, model, cache, make_engine=EagerToDraft, **settings):
         self.cache = Path(cache)
-        self.ledger = Ledger()
+        self.ledger = Ledger(Chronicle(History(self.cache.with_name(f"{self.cache.name}-history.sqlite"))))
+        self._make_engine = make_engine
         with ExitStack() as stack:
             self.folder = stack.enter_context(closing(Folder(self.cache)))
             self._loop = stack.enter_context(start_blocking_portal())
             self.tasks = stack.enter_context(self._loop.wrap_async_context_manager(Tasks.open()))
-            self.lifecycle = Lifecycle(self.tasks, self.folder, self.ledger, make_engine)
             try:
                 self.load(model, **settings)
             except UserError as error:  # the task group would wrap it
@@ -120,19 +123,23 @@ class Local:
             self._stack = stack.pop_all()
 
     def load(self, model, **settings):
-        self.service = self._loop.call(self.lifecycle.load, Path(model), Settings(model=str(model), **settings))
+        """As a daemon does when it starts."""
+        self.lifecycle = self._loop.call(Lifecycle, self.tasks, self.folder, self.ledger, self._make_engine)
+        self.service = self._loop.call(self.lifecycle.open, Path(model), Settings(model=str(model), **settings))
+        self._loop.call(self.lifecycle.load, self.service)
         self.store = self.service.store
         self.index = self.store._index
         self.space = self.store._space
 
     def unload(self):
-        self._loop.call(self.lifecycle.unload, RequestError("closed"))
+        self._loop.call(self.lifecycle.close, RequestError("closed"))
 
     def __enter__(self):
         return self
 
     def __exit__(self, *_):
         self.unload()
+        self._loop.call(self.ledger.chronicle.close)
         self._stack.close()
         assert not self.tasks.failure
 
@@ -150,7 +157,7 @@ class Local:
             seen = []
             while not (seen and isinstance(seen[-1], Done | Failed)):
                 seen += events.get(timeout=PATIENCE)
-            wait_until(lambda: job not in list(self.service.worker._queue))
+            wait_until(lambda: job not in list(self.service.jobs.queue))
             if isinstance(seen[-1], Failed):
                 raise seen[-1].error
             reply = result(adapter.whole(merged(seen)))
@@ -163,6 +170,10 @@ class Local:
 
     def ask(self, messages, session=None, **fields):
         return self.submit(messages, session, **fields).wait()
+
+    def why(self, reply):
+        """Its miss, as `qmlxctl why` would give it."""
+        return SimpleNamespace(**Insight(self.lifecycle, self.ledger).why(reply.progress.id)["miss"])
 
     def hang_up_at(self, position, messages):
         pending = self.submit(messages)

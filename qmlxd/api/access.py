@@ -28,6 +28,12 @@ def check(settings: Settings, loopback: bool, path: str, headers: Headers) -> No
         raise RequestError(message, status=401, code="invalid_api_key")
 
 
+def is_from_our_page(headers: Headers) -> bool:
+    """By a loopback name. `allow_origins` has no say in this."""
+    host = headers.get("host", "")
+    return is_loopback(_name_in(host)) and headers.get("origin") == f"http://{host}"
+
+
 def _offers_key(headers: Headers, key: str) -> bool:
     scheme, _, credentials = headers.get("authorization", "").partition(" ")
     bearer = credentials.strip() if scheme.lower() == "bearer" else ""
@@ -51,10 +57,12 @@ def _check_host_and_origin(settings: Settings, loopback: bool, headers: Headers)
 
 
 def _names_this_machine(host: str, settings: Settings, loopback: bool) -> bool:
-    if "@" in host:
-        return False
-    try:
-        name = urlsplit(f"//{host}").hostname or ""
-    except ValueError:
-        name = ""
+    name = _name_in(host)
     return is_loopback(name) or (loopback and name == settings.host.lower())
+
+
+def _name_in(host: str) -> str:
+    try:
+        return "" if "@" in host else urlsplit(f"//{host}").hostname or ""
+    except ValueError:
+        return ""

@@ -14,13 +14,14 @@ from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from qmlxd.api import access
-from qmlxd.api.backend import Backend
+from qmlxd.api.backend import Backend, Card
 from qmlxd.api.chat import Chat
 from qmlxd.api.completions import Completions
 from qmlxd.api.exchange import Generate, json_response
 from qmlxd.api.heap import Sweeper
 from qmlxd.api.linger import lingering
 from qmlxd.api.messages import Messages
+from qmlxd.api.page import Page
 from qmlxd.api.protocol import Adapter
 from qmlxd.api.responses import Responses
 from qmlxd.api.responses_memory import Memory
@@ -94,39 +95,43 @@ class _Handlers:
 
     def _translate(self, path: str, body: Json) -> Adapter:
         adapter = _adapter_for(path)
+        name = self._backend.name_for(body.get("model"))
         if adapter is Responses:
-            return Responses(body, self._name, self._memory)
-        return adapter(body, self._name)
+            return Responses(body, name, self._memory)
+        return adapter(body, name)
 
     async def _count_tokens(self, http: HttpRequest) -> Response:
         adapter = await self._generate.read(http)
         count = await self._backend.count_tokens(adapter.request)
         return json_response({"input_tokens": count})
 
-    async def _card(self) -> Json:
+    def _card(self, card: Card) -> Json:
         """One card serves both APIs."""
-        context = await self._backend.context()
-        openai = {"id": self._name, "object": "model", "created": self._started, "owned_by": "qmlxd"}
+        name, context, sees = card
+        openai = {"id": name, "object": "model", "created": self._started, "owned_by": "qmlxd"}
         anthropic = {
             "type": "model",
-            "display_name": self._name,
+            "display_name": name,
             "created_at": datetime.fromtimestamp(self._started, UTC),
             "lifecycle": "active",
             "max_input_tokens": context,
             "max_tokens": context,
             **dict.fromkeys(("capabilities", "line", "deprecated_at", "retires_at")),
         }
-        modalities = ["text", "image"] if await self._backend.sees() else ["text"]
+        modalities = ["text", "image"] if sees else ["text"]
         return (
             openai | anthropic | {"context_length": context, "max_model_len": context, "input_modalities": modalities}
         )
 
     async def _models(self, http: HttpRequest) -> Response:
-        page = {"has_more": False, "first_id": self._name, "last_id": self._name}
-        return json_response({"object": "list", "data": [await self._card()], **page})
+        cards = await self._backend.cards()
+        page = {"has_more": False, "first_id": cards[0].name, "last_id": cards[-1].name}
+        return json_response({"object": "list", "data": list(map(self._card, cards)), **page})
 
     async def _model(self, http: HttpRequest) -> Response:
-        return json_response(await self._card())
+        name = self._backend.name_for(http.path_params["name"])
+        (card,) = [card for card in await self._backend.cards() if card.name == name]
+        return json_response(self._card(card))
 
     async def _health(self, http: HttpRequest) -> Response:
         state = self._backend.state
@@ -142,7 +147,8 @@ class _Handlers:
         fields = {
             "status": status,
             "ready": ready,
-            "model_loaded": ready,
+            "model_loaded": ready,  # scripts wait for it before their first request, so it stays true while unloaded
+            "residence": self._backend.residence,
             "model": self._name,
             "model_name": self._name,
         }
@@ -166,11 +172,12 @@ class _Handlers:
         return Response(self._backend.metrics(), media_type="text/plain; version=0.0.4")
 
 
-def _guarded(app: ASGIApp, settings: Settings, loopback: bool) -> ASGIApp:
+def _guarded(app: ASGIApp, settings: Settings, loopback: bool, page: Page) -> ASGIApp:
     async def serve(scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "http":
             try:
-                access.check(settings, loopback, scope["path"], Headers(scope=scope))
+                if not page.admits(HttpRequest(scope)):
+                    access.check(settings, loopback, scope["path"], Headers(scope=scope))
             except RequestError as error:
                 refusal = _error_response(HttpRequest(scope), error)
                 await refusal(scope, receive, send)
@@ -180,11 +187,13 @@ def _guarded(app: ASGIApp, settings: Settings, loopback: bool) -> ASGIApp:
     return serve
 
 
-def make_app(backend: Backend, memory: Memory, settings: Settings, loopback: bool) -> ASGIApp:
+def make_app(backend: Backend, memory: Memory, page: Page, settings: Settings, loopback: bool) -> ASGIApp:
     handlers = _Handlers(backend, memory, settings.model_name)
     errors = (RequestError, HTTPException, ClientDisconnect, Exception)
-    routed = Starlette(routes=handlers.routes(), exception_handlers=dict.fromkeys(errors, handlers.error))
-    app = _guarded(routed, settings, loopback)
+    routed = Starlette(
+        routes=handlers.routes() + page.routes(), exception_handlers=dict.fromkeys(errors, handlers.error)
+    )
+    app = _guarded(routed, settings, loopback, page)
     if settings.allow_origins:
         app = CORSMiddleware(app, settings.origins, allow_methods=["*"], allow_headers=["*"])
     return lingering(app)

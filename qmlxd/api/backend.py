@@ -1,6 +1,6 @@
 """What the routes need from the rest of the daemon."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import NamedTuple, Protocol
 
 from qmlxd.core.events import Event
@@ -13,6 +13,15 @@ class Accepted(NamedTuple):
     cached: Callable[[], int]  # tokens reused so far
     sampling: Sampling  # with the server's defaults filled in
     session: str
+    counted: Callable[
+        [], Awaitable[None]
+    ]  # awaited before the usage goes out, so that no crash can part it from `stats`
+
+
+class Card(NamedTuple):
+    name: str
+    context: int | None  # None if the model cannot be opened
+    sees: bool
 
 
 class Backend(Protocol):
@@ -20,14 +29,20 @@ class Backend(Protocol):
     def state(self) -> str:
         """loading, ready, stopping or failed."""
 
+    @property
+    def residence(self) -> str:
+        """Of the weights: loaded, loading or unloaded."""
+
+    def name_for(self, asked: object) -> str:
+        """The model that a request with this `model` gets."""
+
     async def submit(self, request: Request, id: str, arrived: float, emit: Callable[[list[Event]], None]) -> Accepted:
-        """Waits for the model to load. `emit` is called from another thread."""
+        """It does not wait for the weights. `emit` is called from another thread."""
 
     async def count_tokens(self, request: Request) -> int: ...
 
-    async def context(self) -> int: ...
-
-    async def sees(self) -> bool: ...
+    async def cards(self) -> list[Card]:
+        """The default model's is first."""
 
     async def cancel(self, id: str) -> bool: ...
 

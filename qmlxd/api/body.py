@@ -1,4 +1,4 @@
-"""Read a request's body and its session's name."""
+"""Read a request's body and the names of its session and its client."""
 
 import re
 from collections.abc import Callable, Iterable
@@ -28,6 +28,8 @@ _SCAN_BYTES = 2**18  # at a time, so that other threads get their turn
 _SCAN_OVERLAP = 512
 _LONGEST_SESSION_NAME = 128
 _SMALL_BYTES = 2**16  # parsed sooner than a thread could be woken
+_PRODUCT = re.compile(r"[a-z][a-z0-9._-]{0,31}")
+_CLIENTS = {"claude-cli": "claude-code", "codex": "codex", "mozilla": "browser"}  # by how the product's name begins
 # A sub-agent that names its parent shares the parent's session.
 _SESSION_HEADERS = (
     "x-parent-session-id",
@@ -137,3 +139,11 @@ def session_name(headers: Headers, from_body: str | None) -> str | None:
     if name and (len(name) > _LONGEST_SESSION_NAME or not name.isprintable()):
         return f"hashed-{xxhash.xxh3_64_hexdigest(name.encode())}"
     return name
+
+
+def client_name(headers: Headers) -> str:
+    """The first product of the User-Agent, without its version."""
+    product = _PRODUCT.match(headers.get("user-agent", "").lower())
+    if not product:
+        return "unknown"
+    return next((name for start, name in _CLIENTS.items() if product[0].startswith(start)), product[0])

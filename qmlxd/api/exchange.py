@@ -95,6 +95,7 @@ class Generate:
         adapter, is_large = await self._bodies.read(http, partial(self._translate, http.scope["path"]))
         adapter.request.large = is_large
         adapter.request.session = body.session_name(http.headers, adapter.request.session)
+        adapter.request.client = body.client_name(http.headers)
         return adapter
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -169,6 +170,8 @@ async def _stream(adapter: Adapter, inbox: _Inbox, send: Send) -> None:
         if inbox.ended:
             break
         events = await inbox.take(KEEP_ALIVE_SECONDS, gather)
+        if inbox.ended:
+            await adapter.accepted.counted()
         frames = [frame for event in merged(events) for frame in adapter.frames(event)]
         gather = _FLUSH_SECONDS if frames else 0
         if not frames and _keep_alive_is_due(last_sent):
@@ -185,6 +188,7 @@ async def _whole_answer(adapter: Adapter, inbox: _Inbox) -> Response:
     events: list[Event] = []
     while not inbox.ended:
         events += await inbox.take(None, gather=_UNSTREAMED_FLUSH_SECONDS)
+    await adapter.accepted.counted()
     headers = {"x-request-id": adapter.id}
     last = events[-1]
     if isinstance(last, Failed):

@@ -1,4 +1,4 @@
-"""Return the memory that refused requests took. Runs on the event loop; macOS's allocator needs no telling."""
+"""Return the memory that refused requests or a model took. macOS's allocator needs no telling."""
 
 import asyncio
 import ctypes
@@ -21,7 +21,7 @@ def limit_slack() -> None:
 
 
 class Sweeper:
-    """One sweep serves a burst of refusals, and comes when their connections have let go."""
+    """On the event loop. One sweep serves a burst of refusals, and comes when their connections have let go."""
 
     def __init__(self) -> None:
         self._due = False
@@ -33,6 +33,11 @@ class Sweeper:
 
     def _sweep(self) -> None:
         self._due = False
-        gc.collect()
-        if sys.platform == "linux":
-            ctypes.CDLL(None).malloc_trim(0)  # the free pages between live blocks
+        sweep()
+
+
+def sweep() -> None:
+    """Any thread may call this."""
+    gc.collect()
+    if sys.platform == "linux":
+        ctypes.CDLL(None).malloc_trim(0)  # the free pages between live blocks

@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator
 from typing import Annotated, Any, ClassVar, NamedTuple, TypeVar
 
 import msgspec
+from anyio.lowlevel import checkpoint
 from msgspec import Meta, Struct
 
 from qmlxd.api import output_shape
@@ -26,7 +27,9 @@ TopLogprobs = Annotated[int, Meta(ge=0, le=20)]
 Stop = Annotated[str, Meta(max_length=4096)]
 Stops = Annotated[list[Stop], Meta(max_length=256)]
 _Penalty = Annotated[float, Meta(ge=-2, le=2)]
-_NOT_YET_ACCEPTED = Accepted(prompt_tokens=0, reasoning_first=False, cached=lambda: 0, sampling=Sampling(), session="")
+_NOT_YET_ACCEPTED = Accepted(
+    prompt_tokens=0, reasoning_first=False, cached=lambda: 0, sampling=Sampling(), session="", counted=checkpoint
+)
 _ERRORS = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _LOWEST_LOGPROB = -9999.0  # JSON has no infinity
 
@@ -45,6 +48,7 @@ class Adapter(ABC):
         self.model = model
         self.accepted = _NOT_YET_ACCEPTED
         self.read(body)
+        self.request.model = model
         self.request.schema = self._schema(body)
 
     def _schema(self, body: Json) -> Json | None:

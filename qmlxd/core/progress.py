@@ -10,8 +10,10 @@ from typing import Literal, get_args
 
 from msgspec import Struct
 
+from qmlxd.core.events import Finish
 from qmlxd.core.images import ImageChange
 from qmlxd.core.status import Phase
+from qmlxd.core.tokens import Anchor
 
 Origin = Literal["memory", "disk"]  # the live cache, or a checkpoint
 DraftSource = Literal["lookup", "mtp"]  # what a grammar forces or a client predicts is looked up too
@@ -36,9 +38,8 @@ class Miss(Struct):
     tokens: int  # the cost: what had to be computed
     message: int | None = None  # its index in the request
     role: str | None = None
-    before: str = ""
-    old: str | None = None  # the text that the cache holds from `position` on
-    new: str = ""
+    sent_at: Anchor | None = None  # the prompt around `position`, once the request has ended
+    cached_at: Anchor | None = None  # what the cache held in its place
     image: ImageChange | None = None  # what became of one at `position`
 
 
@@ -69,6 +70,10 @@ class Progress:
     tail_tokens: int
     max_tokens: int
     arrived: float = field(default_factory=time.monotonic)
+    model: str = ""
+    client: str = ""
+    lineage: str = ""
+    first_words_at: Anchor | None = None
     phase: Phase = "queued"
     position: int = 0  # prompt tokens that have been restored or computed
     cached_on_arrival: int = 0  # what a restore would have reached then
@@ -106,6 +111,11 @@ class Progress:
     @property
     def device_seconds(self) -> float:
         return self.restore_seconds + self.prefill_seconds + self.decode_seconds
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether it has ended with its reply."""
+        return self.finish in get_args(Finish)
 
     @property
     def is_waiting(self) -> bool:

@@ -73,6 +73,13 @@ class Sampling(Struct):
         return structs.replace(defaults, **given)
 
 
+class Defaults(Struct):
+    """The operator's, under the name that a request has asked for."""
+
+    sampling: Sampling = field(default_factory=Sampling)
+    thinking: str | None = None  # as `default_thinking` has it
+
+
 class Thinking(Struct):
     enabled: bool | None = None  # None: the request did not say
     effort: str | None = None
@@ -101,6 +108,9 @@ class Request(Struct):
     logprobs: int | None = None  # how many runners-up to report; None reports nothing
     prediction: str | None = None  # what the client expects the reply to be; it only makes drafts
     session: str | None = None
+    client: str = "unknown"  # the program that sent it
+    model: str = ""  # one of the daemon's own names
+    defaults: Defaults = field(default_factory=Defaults)
     large: bool = False  # its body was, so it may be slow to prepare
 
     @property

@@ -8,7 +8,12 @@ from typing import Literal
 
 from msgspec import Struct
 
+from qmlxd.core.units import format_bytes
+
 DaemonState = Literal["loading", "ready", "stopping", "failed"]
+Residence = Literal["loaded", "loading", "unloaded"]  # of the weights
+ModelState = Literal[Residence, "not downloaded", "failed"]
+Priority = Literal["high", "normal", "low"]
 Phase = Literal["queued", "restore", "prefill", "decode", "paused", "done"]
 
 
@@ -49,6 +54,33 @@ class CacheStatus(Struct, kw_only=True):
     warning: str | None = None
 
 
+class ModelStatus(Struct):
+    """One of the names that a request may ask for. Its figures are unknown while its folder cannot be opened."""
+
+    name: str
+    model: str  # its folder or hub name
+    default: bool
+    state: ModelState
+    weight_bytes: int | None = None
+    context: int | None = None
+    fits: bool | None = None
+    images: bool | None = None
+    tools: bool | None = None
+    error: str | None = None
+
+
+class DownloadStatus(Struct):
+    model: str
+    done_bytes: int = 0
+    total_bytes: int = 0  # 0 until the hub has said
+
+    def describe(self) -> str:
+        done = f"{self.model}: {format_bytes(self.done_bytes)}"
+        if not self.total_bytes:
+            return done
+        return f"{done} of {format_bytes(self.total_bytes)}, {self.done_bytes / self.total_bytes:.0%}"
+
+
 class StoredSession(Struct):
     """What the cache holds of a session."""
 
@@ -79,6 +111,8 @@ class RequestStatus(Struct, kw_only=True):
     decode_seconds: float
     pauses: int
     tokens_per_pass: float | None = None
+    model: str = ""
+    client: str = ""
 
 
 class TotalsStatus(Struct):
@@ -121,3 +155,7 @@ class Status(Struct, kw_only=True):
     queue: list[RequestStatus]
     totals: TotalsStatus
     chart: Chart
+    residence: Residence = "loaded"
+    idle_unload_seconds: float = 0
+    models: list[ModelStatus] = []
+    download: DownloadStatus | None = None

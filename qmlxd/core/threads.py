@@ -1,9 +1,11 @@
-"""A thread for one kind of blocking work, called from the event loop."""
+"""Threads for blocking work, called from the event loop."""
 
 import asyncio
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar, TypeVarTuple
+
+import anyio
 
 T = TypeVar("T")
 Arguments = TypeVarTuple("Arguments")
@@ -20,3 +22,8 @@ class OwnThread(ThreadPoolExecutor):
 
     def close(self) -> None:
         self.shutdown(wait=False)
+
+
+async def off_the_loop(work: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
+    """On any thread. Cancelling it does not wait for it either."""
+    return await anyio.to_thread.run_sync(work, *arguments, abandon_on_cancel=True)

@@ -1,6 +1,7 @@
 """A run of token ids."""
 
 import hashlib
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +12,15 @@ NO_TOKENS: Tokens = np.empty(0, np.uint32)
 PRIVATE = 2**31
 # From here to there, ids stand in for an image's tokens. They spell its digest, so no other image matches them.
 IMAGE = 2**30
+
+
+class Anchor(NamedTuple):
+    """A stretch of a conversation, by its place in the cache. It holds no text, and outlives the daemon."""
+
+    tree: str
+    segment: str  # the one that holds its last token
+    start: int
+    end: int
 
 
 def are_private(tokens: Tokens) -> bool:

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -45,10 +46,21 @@ def _maintain_stopped(root: Path, action: str, *arguments: Any) -> client.Json:
     log.configure(None, to_stderr=False)
     volumes.probe_volume(root)
     if action == "ls":
-        return listing.ls(root, None)
+        return listing.ls(root, ())
     if action == "preview":
-        return Plan(root, None, *arguments).report(dry_run=True)
-    return Maintenance(Folder(root)).run(action, list(arguments))
+        return Plan(root, (), *arguments).report(dry_run=True)
+    maintenance = Maintenance(Folder(root))
+    if action == "forget":
+        return maintenance.forget(arguments[0], partial(_forget_rows, root))
+    return maintenance.run(action, list(arguments))
+
+
+def _forget_rows(root: Path, session: str) -> bool:
+    from qmlxd.store.wishes import Wishes
+
+    had_a_wish = Wishes(root).forget(session)
+    with client.history() as history:
+        return history.forget(session) or had_a_wish
 
 
 def _parsed(flag: str, text: str | None, parse: Callable[[str], float]) -> float | None:
@@ -84,7 +96,7 @@ def prune(
     cache_dir: CacheDir = None,
     as_json: AsJson = False,
 ) -> None:
-    """Remove what no next turn needs; with the daemon running, other models' checkpoints too."""
+    """Remove what no next turn needs; with the daemon running, unconfigured models' checkpoints too."""
     size = _parsed("--max-bytes", max_bytes, parse_bytes)
     seconds = _parsed("--older-than", older_than, parse_duration)
     action = "preview" if dry_run else "prune"
@@ -99,7 +111,7 @@ def clear(
     cache_dir: CacheDir = None,
     as_json: AsJson = False,
 ) -> None:
-    """Remove every checkpoint, or one session's text."""
+    """Remove every checkpoint, or one session's text, figures, pin and priority."""
     if session is None:
         if not yes and sys.stdin.isatty():
             typer.confirm("Remove every checkpoint?", abort=True)

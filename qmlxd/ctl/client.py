@@ -2,7 +2,7 @@
 
 import json
 import socket
-from contextlib import suppress
+from contextlib import AbstractContextManager, closing, suppress
 from dataclasses import dataclass
 from http.client import HTTPConnection, HTTPException
 from pathlib import Path
@@ -18,6 +18,7 @@ from qmlxd.settings import paths
 
 if TYPE_CHECKING:
     from qmlxd.settings.settings import Settings
+    from qmlxd.telemetry.history import History
 
 Json = dict[str, Any]
 _AFTER_AN_UPGRADE = "if it was started before an upgrade, restart it; else see `qmlxctl service logs`"
@@ -76,19 +77,30 @@ def _last_started_at() -> float:
     return 0
 
 
-def configured() -> "Settings":
-    """Where nothing is set, the last daemon's model and cache folder stand in for the defaults.
-
-    That daemon may have been the service, in other folders than this shell's.
-    """
-    from qmlxd.settings import settings  # most commands start faster without it
-
+def _folders_of_the_last_daemon() -> AbstractContextManager[None]:
+    """It may have been the service, in other folders than this shell's."""
     service = installed.here()
     with installed.folders_of(service):
         service_started_at = _last_started_at()
-    service_ran_last = service_started_at > _last_started_at()
-    with installed.folders_of(service if service_ran_last else None):
+    return installed.folders_of(service if service_started_at > _last_started_at() else None)
+
+
+def configured() -> "Settings":
+    """Where nothing is set, the last daemon's model and cache folder stand in for the defaults."""
+    from qmlxd.settings import settings  # most commands start faster without it
+
+    with _folders_of_the_last_daemon():
         return settings.load({}, options.config, defaults=last_start())
+
+
+def history() -> "closing[History]":
+    """The last daemon's, for when none runs."""
+    from qmlxd.telemetry import log  # as above
+    from qmlxd.telemetry.history import History
+
+    log.configure(None, to_stderr=False)
+    with _folders_of_the_last_daemon():
+        return closing(History(paths.history_file()))
 
 
 def call(command: str, seconds: float | None = 10, **arguments: Any) -> Json:

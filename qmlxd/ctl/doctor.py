@@ -51,10 +51,11 @@ def examine(status: Status | None, restore: bool) -> Iterator[Finding]:
     yield from _disk(chosen, status)
 
     if service:
-        _use_the_hub_of(service)
+        service.lend_hub_variables(os.environ)
     from qmlxd.ctl import model_checks  # only now, because the hub's library reads its variables once
 
     yield from model_checks.examine(chosen, config, status, restore)
+    yield from model_checks.examine_the_others(chosen, config, status)
 
 
 def _service_in_question(status: Status | None) -> Installed | None:
@@ -72,12 +73,6 @@ def _settings(service: Installed | None, config: str | None) -> Settings:
     given = service.flags().settings
     flags = {name: value for name, value in given.items() if f"QMLXD_{name.upper()}" not in os.environ}
     return settings.load(flags, config, service.variables | dict(os.environ))
-
-
-def _use_the_hub_of(service: Installed) -> None:
-    for name, value in service.variables.items():
-        if name.startswith("HF_"):
-            os.environ.setdefault(name, value)
 
 
 def _config(file: Path | None) -> Finding:

@@ -6,6 +6,7 @@ Its folders and settings may therefore differ from those of the shell that runs 
 
 import os
 import plistlib
+from collections.abc import MutableMapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
@@ -41,6 +42,12 @@ class Installed:
 
     def named_config(self) -> str | None:
         return self.flags().config or self.variables.get("QMLXD_CONFIG")
+
+    def lend_hub_variables(self, environ: MutableMapping[str, str]) -> None:
+        """So that this process finds and keeps models where the service does."""
+        for name, value in self.variables.items():
+            if name.startswith("HF_"):
+                environ.setdefault(name, value)
 
     def settings(self) -> "Settings":
         """As the service would load them now, but for the key in its private file."""

@@ -5,16 +5,20 @@ import sys
 from typing import Annotated
 
 import typer
+from msgspec.structs import replace
 
 from qmlxd.core.errors import UserError, printable
-from qmlxd.ctl import cache, client, connect, keys, launch, service, waiting
+from qmlxd.ctl import cache, client, connect, keys, launch, models, service, sessions, waiting
 from qmlxd.ctl.output import AsJson, draw, note, print_json, show, warn
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.add_typer(cache.app, name="cache")
+app.add_typer(sessions.app, name="sessions")
+app.add_typer(models.app)
 app.add_typer(service.app, name="service")
 
 ClientName = Annotated[str, typer.Argument(metavar="CLIENT", help=", ".join(connect.CLIENTS))]
+ModelName = Annotated[str | None, typer.Option(metavar="NAME", help="One of `qmlxctl models`, if not the default.")]
 
 
 def _print_version(wanted: bool) -> None:
@@ -68,9 +72,43 @@ def top(as_json: AsJson = False) -> None:
 
 
 @app.command()
-def sessions(as_json: AsJson = False) -> None:
-    """Each session's context, reuse, GPU share and bytes, and whether its next turn is warm."""
-    show(client.call("sessions"), as_json, "sessions")
+def stats(
+    days: Annotated[
+        int | None, typer.Option(min=1, max=10_000, help="Only the last so many, today among them.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Tokens reused and computed, time saved, bytes written and the costliest misses, by day and by client."""
+    if client.status_if_running():
+        show(client.call("stats", days=days), as_json, "stats")
+        return
+    from qmlxd.telemetry.stats import stats
+
+    with client.history() as history:
+        show(stats(history, days), as_json, "stats")
+
+
+@app.command()
+def ui(
+    browser: Annotated[bool, typer.Option("--open/--no-open", help="Open it, or only print the link.")] = True,
+    as_json: AsJson = False,
+) -> None:
+    """Open the daemon's page in a browser, with a link that lets it show your conversations."""
+    import webbrowser
+
+    report = client.status()
+    url = f"{connect.url_of(report.host, report.port)}/ui"
+    link = client.call("page")
+    if link["token"]:
+        url += f"#token={link['token']}"
+    else:
+        warn("the daemon does not listen on loopback, so the page cannot show conversations")
+    if as_json:
+        print_json({"url": url, "expires_seconds": link["seconds"]})
+        return
+    print(url, flush=True)
+    if not (browser and webbrowser.open(url)):
+        note(f"Open this link within {link['seconds']} s, in a browser on this machine.")
 
 
 @app.command()
@@ -80,18 +118,26 @@ def why(id: Annotated[str | None, typer.Argument(help="A request's id.")] = None
 
 
 @app.command()
-def cancel(id: Annotated[str, typer.Argument(help="A request's id, or part of it.")], as_json: AsJson = False) -> None:
-    """Stop a request. The prefill done so far is kept."""
+def cancel(
+    id: Annotated[str, typer.Argument(help="A request's id or part of it, or a session's name.")],
+    as_json: AsJson = False,
+) -> None:
+    """Stop a request, or all of a session's. The prefill done so far is kept."""
     show(client.call("cancel", id=id), as_json, "cancelled")
 
 
-def _ready_for(name: str) -> connect.Target:
+def _ready_for(name: str, model: str | None) -> connect.Target:
     """Wait for the daemon, and say what will go wrong between it and this client."""
     report = None
     try:
         report = waiting.until_ready()
     finally:
         keys.warn_if_unseen(report)
+    if model is not None or report.context is None:
+        chosen = client.call("model", None, name=model)
+        report = replace(
+            report, model=chosen["name"], **{each: chosen[each] for each in ("context", "tools", "images")}
+        )
     for warning in connect.warnings(name, report):
         warn(warning)
     return connect.target(report)
@@ -101,20 +147,21 @@ def _ready_for(name: str) -> connect.Target:
 def launch_client(
     name: ClientName,
     arguments: Annotated[list[str] | None, typer.Argument(metavar="[-- ARGS]", help="For the client.")] = None,
+    model: ModelName = None,
 ) -> None:
     """Run an agent against this daemon, once it is ready. None of the agent's files is edited."""
     name = connect.client_named(name)
     program = launch.find_program(name)
-    to = _ready_for(name)
+    to = _ready_for(name, model)
     key = keys.accepted_by(to.url) if to.needs_key else connect.NO_KEY
     launch.become(program, launch.command(name, to, key, arguments or [], os.environ))
 
 
 @app.command("connect")
-def connect_client(name: ClientName, as_json: AsJson = False) -> None:
+def connect_client(name: ClientName, model: ModelName = None, as_json: AsJson = False) -> None:
     """Print an agent's set-up for this daemon. Only the set-up goes to standard output."""
     name = connect.client_named(name)
-    to = _ready_for(name)
+    to = _ready_for(name, model)
     setup = connect.setup(name, to, os.environ)
     if as_json:
         print_json(setup)

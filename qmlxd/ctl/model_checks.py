@@ -19,7 +19,7 @@ from qmlxd.core.units import format_bytes
 from qmlxd.ctl import client, estimate
 from qmlxd.ctl.finding import Finding
 from qmlxd.engine.plan import make_plan
-from qmlxd.models.locate import Download, NotDownloadedError, locate, locate_head, preview
+from qmlxd.models.locate import NotDownloadedError, Preview, locate, locate_head, preview
 from qmlxd.settings.settings import Settings
 
 _SHORT_CONTEXT = 32_768
@@ -32,6 +32,10 @@ _STILL_LOADING = Finding("model", "skip", "it is still loading", "Run this again
 
 def examine(chosen: Settings, config: str | None, status: Status | None, restore: bool) -> Iterator[Finding]:
     """Without a running daemon's `status`, a short-lived process looks at the model."""
+    default = next((each for each in status.models if each.default), None) if status else None
+    if default and default.error:
+        yield Finding("model", "fail", default.error, _ANOTHER)
+        return
     if status and not status.memory:
         yield from _while_loading(chosen, config, status)
         return
@@ -41,12 +45,13 @@ def examine(chosen: Settings, config: str | None, status: Status | None, restore
         chosen = replace(chosen, speculation="lookup")
     try:
         if status and status.memory:
-            yield _fit(status.memory, status.model)
+            loaded = (each.name for each in status.models if each.state == "loaded")
+            yield _fit(status.memory, next(loaded, status.model))
             if status.images is not None:  # a daemon that was started before an upgrade does not say
                 yield _images(status.why_no_images)
         else:
             locate(chosen.model, download=False)
-            plan = _inspect("plan", chosen, config)
+            plan = inspect("plan", chosen, config)
             yield _fit(msgspec.convert(plan, MemoryPlan), chosen.model)
             yield _images(plan["why_no_images"])
     except NotDownloadedError:
@@ -57,6 +62,24 @@ def examine(chosen: Settings, config: str | None, status: Status | None, restore
         yield Finding("model", "fail", str(error), _ANOTHER)
         return
     yield from _restore(chosen, config, status, restore)
+
+
+def examine_the_others(chosen: Settings, config: str | None, status: Status | None) -> Iterator[Finding]:
+    """The models of the config's tables. One that cannot be served costs only its own requests, so it is a warning."""
+    others = {each.model: name for name, each in reversed(chosen.by_name().items()) if each.model != chosen.model}
+    known = {each.name: each for each in status.models} if status else {}
+    for name in reversed(others.values()):
+        settings = chosen.by_name()[name]
+        try:
+            locate(settings.model, download=False)
+            if name in known and known[name].error:
+                raise UserError(known[name].error)
+            finding = _fit(msgspec.convert(inspect("plan", settings, config), MemoryPlan), name)
+        except NotDownloadedError as error:
+            finding = Finding("", "warn", str(error), f"Run: qmlxctl pull {name}")
+        except UserError as error:
+            finding = Finding("", "warn", str(error), _ANOTHER)
+        yield finding._replace(check=f"model {name}", status="ok" if finding.status == "ok" else "warn")
 
 
 def _head_is_missing(chosen: Settings) -> bool:
@@ -82,7 +105,7 @@ def _while_loading(chosen: Settings, config: str | None, status: Status) -> list
     return [_STILL_LOADING]
 
 
-def _inspect(what: str, chosen: Settings, config: str | None) -> Json:
+def inspect(what: str, chosen: Settings, config: str | None) -> Json:
     command = [sys.executable, "-m", "qmlxd", "serve", "--inspect", what, "--kv-precision", chosen.kv_precision]
     if chosen.max_context:
         command += ["--max-context", str(chosen.max_context)]
@@ -91,8 +114,7 @@ def _inspect(what: str, chosen: Settings, config: str | None) -> Json:
         "--text-only" if chosen.text_only else "--no-text-only",
         f"--max-image-tokens={chosen.max_image_tokens}",
     ]
-    if chosen.mtp_model:
-        command.append(f"--mtp-model={chosen.mtp_model}")
+    command.append(f"--mtp-model={chosen.mtp_model}" if chosen.mtp_model else "--own-head")
     if config:
         command += ["--config", config]
     result = subprocess.run([*command, "--", chosen.model], capture_output=True, text=True)
@@ -108,7 +130,7 @@ def _before_download(chosen: Settings, config: str | None) -> list[Finding]:
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
     try:
         download = preview(name)
-        device = _inspect("device", chosen, config)
+        device = inspect("device", chosen, config)
     except TransientError as error:
         detail = f"{name} is not downloaded yet, and whether it fits is unknown, because {error}"
         advice = "The first start downloads it. Run this again then, or when the hub answers."
@@ -118,7 +140,7 @@ def _before_download(chosen: Settings, config: str | None) -> list[Finding]:
     return [_estimated_fit(name, download, device, chosen.max_context), _room_for(download)]
 
 
-def _room_for(download: Download) -> Finding:
+def _room_for(download: Preview) -> Finding:
     move = "Free some room, or set HF_HOME to a folder on another disk."
     try:
         volumes.probe_volume(download.folder)
@@ -132,7 +154,7 @@ def _room_for(download: Download) -> Finding:
     return Finding("download", "ok", detail)
 
 
-def _estimated_fit(name: str, download: Download, device: Json, max_context: int | None) -> Finding:
+def _estimated_fit(name: str, download: Preview, device: Json, max_context: int | None) -> Finding:
     subject = f"{name} is not downloaded yet; going by the hub's figures, it"
     working_set = device["working_set_bytes"]
     geometry = estimate.geometry(download.config, download.weight_bytes, device["on_gpu"])
@@ -175,7 +197,7 @@ def _restore(chosen: Settings, config: str | None, status: Status | None, wanted
         advice = "Add --check-restore to compare a restored run with a whole one."
         return [Finding("restore", "skip", "not checked", advice)]
     try:
-        result = client.call("check", None) if status else _inspect("restore", chosen, config)
+        result = client.call("check", None) if status else inspect("restore", chosen, config)
     except UserError as error:
         return [Finding("restore", "fail", str(error), "Mend that, and run the check again.")]
     drafts = result.get("drafts")  # a daemon of the first release has none

@@ -1,6 +1,7 @@
 """The daemon's reports, for an 80-column terminal. Users' text is never markup, and never a control code."""
 
 import json
+import time
 
 from rich.console import Console, Group, RenderableType
 from rich.table import Table
@@ -20,6 +21,8 @@ _STEPS_IN_A_ROW = len(_BARS) - 1
 _PROGRESS_COLUMNS = 20
 _QUEUE_ROWS = 5
 _NOTE_CHARACTERS = 1000
+_DAYS_SHOWN = 14
+_SESSION_ROW = "{:<41} {:>8} {:>6} {:>5} {:>10} {:>5}"
 _CHANGES = {
     "system text": "its system text",
     "tools": "its tools",
@@ -79,11 +82,16 @@ def status(report: Status) -> RenderableType:
         ("Model", report.model),
         ("State", f"{report.state} on {report.host}:{report.port}, up {report.uptime_seconds:,.0f} s"),
     ]
-    if not report.memory:  # the model is loading
+    if report.download:
+        rows.append(("Download", report.download.describe()))
+    if report.state == "loading":
         return _fields([*rows, ("Cache", report.cache.folder)])
+    rows.append(("Weights", _weights(report)))
+    if report.memory:
+        rows.append(("Memory", _memory_use(report.memory)))
+    if report.context:
+        rows.append(("Context", f"up to {report.context:,} tokens"))
     rows += [
-        ("Memory", _memory_use(report.memory)),
-        ("Context", f"up to {report.context:,} tokens"),
         *_images(report),
         ("Running", _running(report.running)),
         ("Queue", _queue(report.queue)),
@@ -91,11 +99,22 @@ def status(report: Status) -> RenderableType:
         ("Reuse", _reuse(report.totals)),
         ("Drafts", _drafts(report)),
     ]
+    rows += [("Failed", plain(f"{each.name}: {each.error}", "red")) for each in report.models if each.state == "failed"]
     if report.cache.error:
         rows.append(("Disk", plain(report.cache.error, "red")))
     if report.cache.warning:
         rows.append(("Disk", plain(report.cache.warning, "yellow")))
     return _fields(rows)
+
+
+def _weights(report: Status) -> str:
+    if report.residence == "unloaded":
+        return "unloaded; the next request loads them"
+    whose = [each.name for each in report.models if each.state == report.residence]
+    of_model = f" for {', '.join(whose)}" if whose and len(report.models) > 1 else ""
+    if report.residence == "loading" or not report.idle_unload_seconds:
+        return report.residence + of_model
+    return f"loaded{of_model}, until {format_duration(report.idle_unload_seconds)} pass with no request"
 
 
 def _memory_use(memory: MemoryStatus) -> str:
@@ -197,27 +216,112 @@ def _bar(height: int, row: int) -> str:
 
 
 def sessions(report: Json) -> RenderableType:
-    rows: list[list[object]] = [
-        [
-            row["session"],
-            row["context_tokens"],
+    """Each has a row of figures, and below it a line that says whose it is."""
+    if not report["sessions"]:
+        return "No sessions yet."
+    lines = [Text(_SESSION_ROW.format("Session", "Context", "Reuse", "GPU", "On disk", "Next"), "bold")]
+    for row in report["sessions"]:
+        figures = (
+            f"{row['context_tokens']:,}",
             _percent(row["reuse"]),
             _percent(row["gpu_share"]),
             format_bytes(row["bytes"]),
-            "warm" if row["warm"] else "cold",
-        ]
-        for row in report["sessions"]
+        )
+        lines.append(Text(_SESSION_ROW.format(printable(row["session"]), *figures, "warm" if row["warm"] else "cold")))
+        if about := _about_session(row):
+            lines.append(plain(f"  {about}", "dim"))
+    return Group(*lines)
+
+
+def _about_session(row: Json) -> str:
+    """A daemon that was started before an upgrade says none of this."""
+    facts = [
+        row.get("client"),
+        row.get("last_seen") and f"{format_duration(max(time.time() - row['last_seen'], 0))} ago",
+        row.get("pinned") and "pinned",
+        row.get("priority", "normal") != "normal" and f"{row['priority']} priority",
     ]
-    if not rows:
-        return "No sessions yet."
-    return _table(["Session", "Context", "Reuse", "GPU", "On disk", "Next"], rows)
+    about = ", ".join(filter(None, facts))
+    return f"{about}: {row['first_words']}" if row.get("first_words") else about
+
+
+def wished(report: Json) -> RenderableType:
+    pinned = "pinned" if report["pinned"] else "not pinned"
+    return plain(f"{report['session']} is {pinned}, and has {report['priority']} priority.")
+
+
+def models(report: Json) -> RenderableType:
+    rows: list[list[object]] = []
+    notes = []
+    for model in report["models"]:
+        size = format_bytes(model["weight_bytes"]) if model["weight_bytes"] else "-"
+        fits = {True: "yes", False: "no", None: "-"}[model["fits"]]
+        name = f"{model['name']} (default)" if model["default"] else model["name"]
+        rows.append([name, size, model["context"] or "-", fits, model["state"]])
+        if model["state"] == "not downloaded":
+            notes.append(plain(f"Run: qmlxctl pull {model['name']}", "bold"))
+        elif model["error"]:
+            notes.append(plain(f"{model['name']}: {model['error']}", "red"))
+    return Group(_table(["Name", "Size", "Context", "Fits", "State"], rows), *notes)
+
+
+def pulled(report: Json) -> RenderableType:
+    lines = [plain(f"{report['model']} is in {report['folder']}.")]
+    if not report["configured"]:
+        lines.append(
+            plain(f"To serve it, add a [models.NAME] table to the config, with model = {json.dumps(report['model'])}")
+        )
+    return Group(*lines)
+
+
+def loaded(report: Json) -> RenderableType:
+    return plain(f"{report['name']} is in memory.")
+
+
+def unloaded(report: Json) -> RenderableType:
+    if report["unloaded"] is None:
+        return "No model is in memory."
+    return plain(f"Unloaded {report['unloaded']}. The next request loads it again.")
+
+
+def stats(report: Json) -> RenderableType:
+    if not report["days"]:
+        return "No requests yet."
+
+    def figures(name: str, row: Json) -> list[object]:
+        tokens = [row["reused_tokens"], row["computed_tokens"]]
+        return [
+            name,
+            row["requests"],
+            *tokens,
+            format_duration(row["saved_seconds"]),
+            format_bytes(row["written_bytes"]),
+        ]
+
+    columns = ["Requests", "Reused", "Computed", "Saved", "Written"]
+    days = [figures(row["day"], row) for row in report["days"][-_DAYS_SHOWN:]]
+    parts: list[RenderableType] = [
+        _table(
+            ["Day", *columns],
+            [*days, figures(f"All {len(report['days'])} days" if len(days) > 1 else "All", report["totals"])],
+        ),
+        "",
+        _table(["Client", *columns], [figures(row["client"], row) for row in report["clients"]]),
+    ]
+    misses = [
+        [row["id"][-8:], row["day"], row["client"], row["cause"], row["tokens"], f"{row['seconds']:.1f} s"]
+        for row in report["costliest_misses"]
+    ]
+    if misses:
+        parts += ["", _table(["Costliest misses", "Day", "Client", "Cause", "Tokens", "Time"], misses)]
+    return Group(*parts, "", Text(report["method"], "dim"))
 
 
 def why(report: Json) -> RenderableType:
     request = report["request"]
     last_kept = report.get("last_kept")
     if not request:
-        nothing = "No request has missed since the daemon started."
+        nothing = "No request has missed yet."
         return Group(nothing, _fields([("Last kept", _last_kept(last_kept))])) if last_kept else nothing
     rows: list[Field] = [("Request", request["id"]), ("Session", request["session"])]
     if report["miss"]:
@@ -269,7 +373,8 @@ def _miss(miss: Json, request: Json) -> list[Field]:
     before = plain(_last_words(miss["before"]), "dim")
     if miss["old"] is not None:
         rows.append(("Cached", before + plain(miss["old"], "red")))
-    rows.append(("Sent", before + plain(miss["new"], "green")))
+    sent = plain(miss["new"], "green") if miss["new"] else Text("(not in the cache)", "dim")
+    rows.append(("Sent", before + sent))
     cost = f"{miss['tokens']:,} tokens after the {miss['restored']:,} restored; {miss['seconds']:.1f} s"
     if not (request["generated_tokens"] or request["finish"]):
         cost += " so far"
@@ -350,7 +455,11 @@ def pruned(report: Json) -> RenderableType:
 
 
 def cancelled(report: Json) -> RenderableType:
-    return f"Cancelled {report['id']}." if report["cancelled"] else f"{report['id']} had already ended."
+    return (
+        f"Cancelled {', '.join(report.get('ids') or [report['id']])}."
+        if report["cancelled"]
+        else f"{report['id']} had already ended."
+    )
 
 
 def findings(report: Json) -> RenderableType:
@@ -364,7 +473,7 @@ def findings(report: Json) -> RenderableType:
         lines = [plain(each["detail"])]
         if each["advice"]:
             lines.append(plain(each["advice"], "bold"))
-        grid.add_row(verdict, each["check"], Group(*lines))
+        grid.add_row(verdict, plain(each["check"]), Group(*lines))
     return grid
 
 

@@ -1,6 +1,7 @@
 """Wait for a daemon that is on its way, and not for one that is not."""
 
 import time
+from contextlib import closing
 
 from qmlxd.core.errors import UserError
 from qmlxd.core.status import Status
@@ -97,12 +98,20 @@ def until_ready() -> Status:
     status = _next_status()
     if status.state == "loading":
         note("Waiting for the model to download and load...")
+    return status if status.state == "ready" else _watch_until_ready(status)
+
+
+def _watch_until_ready(status: Status) -> Status:
+    from qmlxd.ctl.progress import Meter  # rich is slow to import
+
     last_seen_loading = time.monotonic()
-    while status.state != "ready":
-        if status.state == "loading":
-            last_seen_loading = time.monotonic()
-        elif time.monotonic() - last_seen_loading > _ENDING_SECONDS:
-            raise UserError("qmlxd is stopping; `qmlxctl service logs` says why")
-        time.sleep(_POLL_SECONDS)
-        status = _next_status()
+    with closing(Meter()) as meter:
+        while status.state != "ready":
+            meter.show(status.download)
+            if status.state == "loading":
+                last_seen_loading = time.monotonic()
+            elif time.monotonic() - last_seen_loading > _ENDING_SECONDS:
+                raise UserError("qmlxd is stopping; `qmlxctl service logs` says why")
+            time.sleep(_POLL_SECONDS)
+            status = _next_status()
     return status

@@ -1,7 +1,6 @@
 """Wires the parts into one task group, and ends them in order at a signal or at the first failure."""
 
 import json
-import os
 import signal
 import sys
 from collections.abc import Callable
@@ -11,28 +10,40 @@ from pathlib import Path
 
 import anyio
 import structlog
+from starlette.types import ASGIApp
 
 from qmlxd.api import heap
 from qmlxd.api.access import is_loopback
 from qmlxd.api.app import make_app
+from qmlxd.api.page import Page
 from qmlxd.api.responses_memory import Memory
 from qmlxd.api.server import BACKLOG, serve
 from qmlxd.core.errors import RequestError, UserError, one_line
-from qmlxd.core.status import CacheStatus, Status
+from qmlxd.core.status import Status
+from qmlxd.core.threads import off_the_loop
 from qmlxd.daemon import sockets
-from qmlxd.daemon.admin import Admin
+from qmlxd.daemon.admin import Command, admin_app
+from qmlxd.daemon.care import Care
+from qmlxd.daemon.catalog import Catalog
 from qmlxd.daemon.front import Front
+from qmlxd.daemon.insight import Insight
 from qmlxd.daemon.lifecycle import Lifecycle
+from qmlxd.daemon.model_commands import ModelCommands
+from qmlxd.daemon.overview import Overview
+from qmlxd.daemon.rotation import Rotation
+from qmlxd.daemon.service import Service
 from qmlxd.daemon.tasks import Failure, Tasks
-from qmlxd.models.locate import locate, locate_head
+from qmlxd.models.download import Download
 from qmlxd.settings import paths
 from qmlxd.settings.settings import Settings
 from qmlxd.store.disk.folder import Folder
-from qmlxd.telemetry import reports
+from qmlxd.telemetry.chronicle import Chronicle
+from qmlxd.telemetry.history import History
 from qmlxd.telemetry.ledger import Ledger
 
 log = structlog.get_logger()
 _LAST_ANSWER_SECONDS = 3  # for the servers to send what they have
+_OPENING_SECONDS = 30  # that the default model waits for the others to be opened
 # After each MLX call the worker waits this long for a thread that is busy with a large request. Python's own is 5 ms.
 _SWITCH_SECONDS = 0.001
 
@@ -68,29 +79,62 @@ class _Daemon:
         self._listener = sockets.listen(settings.host, settings.port, BACKLOG)
         address, self._port = self._listener.getsockname()[:2]
         self._loopback = is_loopback(address)
+        self._is_everywhere = address in ("0.0.0.0", "::")
         self._folder = Folder(settings.cache_path)
-        self._ledger = Ledger()
+        self._ledger = Ledger(Chronicle(History(paths.history_file(), self._folder.root)))
         self._lifecycle = Lifecycle(tasks, self._folder, self._ledger)
-        self._front = Front(self._lifecycle, self._ledger, self._status)
+        self._catalog = Catalog(settings, self._lifecycle)
+        self._rotation = Rotation(self._lifecycle, self._catalog, settings.idle_unload)
+        self._download = Download()
+        self._overview = Overview(
+            settings, self._port, launchd, self._lifecycle, self._catalog, self._rotation, self._download, self._ledger
+        )
+        self._front = Front(self._lifecycle, self._catalog, self._rotation, self._ledger, self._status)
+
+    def _apps(self) -> tuple[ASGIApp, ASGIApp]:
+        """Of the HTTP port, and of the admin socket."""
+        responses = Memory()
+        insight = Insight(self._lifecycle, self._ledger)
+        care = Care(self._lifecycle, self._ledger, responses)
+        models = ModelCommands(self._catalog, self._lifecycle, self._rotation, self._overview)
+        reads: dict[str, Command] = {
+            "status": self._status,
+            "sessions": insight.sessions,
+            "why": insight.why,
+            "stats": insight.stats,
+            "turns": insight.turns,
+        }
+        page = Page(reads, on_loopback=self._loopback or self._is_everywhere)
+        commands: dict[str, Command] = {
+            "cancel": care.cancel,
+            "wish": care.wish,
+            "cache": care.cache,
+            "models": models.list,
+            "model": models.describe,
+            "load": models.load,
+            "unload": models.unload,
+            "check": models.check,
+            "page": page.new_link,
+        }
+        return make_app(self._front, responses, page, self._settings, self._loopback), admin_app(reads | commands)
 
     async def serve(self) -> None:
         tasks = self._tasks
-        responses = Memory()
-        api = make_app(self._front, responses, self._settings, self._loopback)
-        admin = Admin(self._lifecycle, self._folder, self._ledger, responses).app(self._status)
+        api, admin = self._apps()
         admin_listener, admin_path = sockets.listen_admin(self._port)
         closing = anyio.Event()
 
         tasks.start("the signal handler", self._end_at_signals)
         http_server = tasks.start("the HTTP server", partial(serve, api, self._listener, closing.wait))
         admin_server = tasks.start("the admin socket", partial(serve, admin, admin_listener, closing.wait))
-        loading = tasks.start("the engine", self._load)  # it adds the worker, the writer and the watchdog
+        models = tasks.start("the engine", self._serve_models)  # it adds the worker, the writers and the watchdog
         await tasks.ending.wait()
 
-        await loading.stop()
+        await models.stop()
         refusal = _refusal(tasks.failure)
         self._front.close("failed" if tasks.failure else "stopping", refusal)
-        await self._lifecycle.unload(refusal)
+        await self._lifecycle.close(refusal)
+        await self._ledger.chronicle.close()
         closing.set()
         with anyio.move_on_after(_LAST_ANSWER_SECONDS):
             await http_server.ended.wait()
@@ -102,59 +146,56 @@ class _Daemon:
             async for _ in signals:  # a second one must not cut the flush short
                 self._tasks.ending.set()
 
-    async def _load(self) -> None:
+    async def _serve_models(self) -> None:
         settings = self._settings
-        model_folder = await anyio.to_thread.run_sync(self._locate, abandon_on_cancel=True)
-        service = await self._lifecycle.load(model_folder, settings)
-        self._front.open()
+        try:
+            about = (await self._load_the_default()).describe()
+        except Exception as error:
+            default = self._catalog.default.source
+            if not any(source.service for source in self._catalog.sources if source is not default):
+                raise
+            about = {"default_model": one_line(error)}
+            self._catalog.note_failure(default, error)
+        self._front.state = "ready"
+        self._front.take_requests()
         self._notes()
         host = f"[{settings.host}]" if ":" in settings.host else settings.host
-        log.info("ready", url=f"http://{host}:{self._port}", **service.describe())
+        log.info("ready", url=f"http://{host}:{self._port}", **about)
+        await self._rotation.run()
 
-    def _locate(self) -> Path:
-        """This may download the model."""
-        settings = self._settings
-        model_folder = locate(settings.model)
+    async def _load_the_default(self) -> Service:
+        """The others are opened first, or the first writes would take their trees for ones that nobody serves."""
+        catalog = self._catalog
+        others = self._tasks.start("opening the models", self._open_the_others)
+        try:
+            await off_the_loop(self._fetch_the_default)
+        finally:
+            with anyio.move_on_after(_OPENING_SECONDS):
+                await others.ended.wait()
+        service = await catalog.open(catalog.default.source)
+        self._front.take_requests()
+        await self._rotation.bring_in(service)
+        return service
+
+    async def _open_the_others(self) -> None:
+        for source in self._catalog.sources:
+            if source is not self._catalog.default.source:
+                with suppress(Exception):  # it has been logged, and its requests will be told
+                    await self._catalog.open(source)
+
+    def _fetch_the_default(self) -> None:
+        """This alone may download."""
+        settings = self._catalog.default.source.settings
+        model_folder = self._download.model(settings.model)
         if settings.mtp_model and settings.speculation == "auto":
-            locate_head(settings.mtp_model)
+            self._download.head(settings.mtp_model)
         if not self._loopback and not settings.api_key:
             log.warning("listening beyond loopback with no API key: anyone on the network can use the model")
         is_a_path = model_folder == Path(settings.model)
         _note_start(str(model_folder.absolute()) if is_a_path else settings.model, self._folder.root)
-        return model_folder
 
     def _status(self) -> Status:
-        """Any thread may ask."""
-        settings = self._settings
-        service = self._lifecycle.service
-        activity = reports.activity(self._ledger.snapshot())
-        return Status(
-            state=self._front.state,
-            pid=os.getpid(),
-            service=self._launchd,
-            busy=service.worker.pulse.busy if service else False,
-            model=settings.model_name,
-            host=settings.host,
-            port=self._port,
-            api_key=bool(settings.api_key),
-            context=service.context if service else None,
-            tools=service.model.takes_tools if service else None,
-            images=service.sees if service else None,
-            why_no_images=service.model.facts.why_no_images if service else None,
-            drafts=list(service.draft_sources()) if service else [],
-            memory=service.memory() if service else None,
-            cache=service.store.status() if service else self._unopened_cache(),
-            uptime_seconds=activity.uptime_seconds,
-            running=activity.running,
-            queue=activity.queue,
-            totals=activity.totals,
-            chart=activity.chart,
-        )
-
-    def _unopened_cache(self) -> CacheStatus:
-        settings = self._settings
-        folder = str(self._folder.root)
-        return CacheStatus(folder=folder, max_bytes=settings.cache_max_bytes, precision=settings.kv_precision)
+        return self._overview.status(self._front.state, self._front.residence)
 
 
 def _note_start(model: str, cache: Path) -> None:

@@ -1,27 +1,36 @@
 """What the API's routes ask of the daemon. It runs on the event loop, and hands slow work to threads."""
 
 from collections.abc import Callable
+from typing import TypeVar
 
 import anyio
 
-from qmlxd.api.backend import Accepted
-from qmlxd.core.errors import RequestError
+from qmlxd.api.backend import Accepted, Card
+from qmlxd.core.errors import RequestError, UserError
 from qmlxd.core.request import Json, Request
-from qmlxd.core.status import DaemonState, Status
+from qmlxd.core.status import DaemonState, Residence, Status
+from qmlxd.daemon.catalog import Catalog, Entry, refusal
 from qmlxd.daemon.lifecycle import Lifecycle
+from qmlxd.daemon.rotation import Rotation
 from qmlxd.daemon.service import Service
 from qmlxd.scheduler.job import Emit
 from qmlxd.telemetry.ledger import Ledger
 from qmlxd.telemetry.qmlx_status import qmlx_status
 
+T = TypeVar("T")
+
 
 class Front:
-    def __init__(self, lifecycle: Lifecycle, ledger: Ledger, status: Callable[[], Status]) -> None:
+    def __init__(
+        self, lifecycle: Lifecycle, catalog: Catalog, rotation: Rotation, ledger: Ledger, status: Callable[[], Status]
+    ) -> None:
         self.state: DaemonState = "loading"
         self._lifecycle = lifecycle
+        self._catalog = catalog
+        self._rotation = rotation
         self._ledger = ledger
         self._status = status
-        self._loading_is_over = anyio.Event()
+        self._takes_requests = anyio.Event()
         self._refusal: RequestError | None = None
         # Requests that may take seconds to prepare have threads of their own, so that they hold up no other.
         self._for_large = anyio.CapacityLimiter(2)
@@ -29,19 +38,27 @@ class Front:
         self._for_constrained = anyio.CapacityLimiter(16)  # these mostly wait for a child process
         self._for_others = anyio.CapacityLimiter(8)
 
-    def open(self) -> None:
-        self.state = "ready"
-        self._loading_is_over.set()
+    def take_requests(self) -> None:
+        """The models are open, so a request can be checked and queued while the first one loads."""
+        self._takes_requests.set()
 
     def close(self, state: DaemonState, refusal: RequestError) -> None:
         self.state = state
         self._refusal = refusal
-        self._loading_is_over.set()
+        self._takes_requests.set()
+
+    @property
+    def residence(self) -> Residence:
+        if self._rotation.loading or self.state == "loading":
+            return "loading"
+        return "loaded" if self._lifecycle.loaded else "unloaded"
+
+    def name_for(self, asked: object) -> str:
+        return self._catalog.pick(asked).name
 
     async def submit(self, request: Request, id: str, arrived: float, emit: Emit) -> Accepted:
-        service = await self._when_ready()
-        limiter = self._threads_for(request)
-        job = await anyio.to_thread.run_sync(service.submit, request, id, arrived, emit, limiter=limiter)
+        job = await self._prepared(request, lambda service: service.submit(request, id, arrived, emit))
+        self._rotation.wake()
         progress = job.progress
         return Accepted(
             prompt_tokens=progress.prompt_tokens,
@@ -49,39 +66,49 @@ class Front:
             cached=lambda: progress.reused,
             sampling=job.sampling,
             session=progress.session,
+            counted=self._ledger.counted,
         )
 
     async def count_tokens(self, request: Request) -> int:
-        service = await self._when_ready()
-        return await anyio.to_thread.run_sync(service.intake.count_tokens, request, limiter=self._threads_for(request))
+        return await self._prepared(request, lambda service: service.count_tokens(request))
 
-    async def context(self) -> int:
-        service = await self._when_ready()
-        return service.context
-
-    async def sees(self) -> bool:
-        service = await self._when_ready()
-        return service.sees
+    async def cards(self) -> list[Card]:
+        await self._when_open()
+        return [await self._card(entry) for entry in self._catalog.entries.values()]
 
     async def cancel(self, id: str) -> bool:
-        service = self._lifecycle.service
-        return service is not None and await anyio.to_thread.run_sync(service.cancel, id)
+        services = self._lifecycle.services
+        return await anyio.to_thread.run_sync(lambda: any(service.cancel(id) for service in services))
 
     def qmlx_status(self) -> Json:
-        service = self._lifecycle.service
-        return qmlx_status(self._status(), steps=service.worker.pulse.beats if service else 0)
+        return qmlx_status(self._status(), steps=self._lifecycle.pulse.beats)
 
     def metrics(self) -> bytes:
         return self._ledger.metrics.render()
 
-    async def _when_ready(self) -> Service:
-        """A request is held while the model loads, because some clients give up quickly on a 503."""
-        await self._loading_is_over.wait()
+    async def _card(self, entry: Entry) -> Card:
+        try:
+            service = await self._catalog.service(entry)
+        except RequestError:
+            return Card(entry.name, context=None, sees=False)
+        return Card(entry.name, service.context, service.sees)
+
+    async def _prepared(self, request: Request, work: Callable[[Service], T]) -> T:
+        await self._when_open()
+        entry = self._catalog.pick(request.model)
+        service = await self._catalog.service(entry)
+        request.defaults = entry.defaults
+        try:
+            return await anyio.to_thread.run_sync(work, service, limiter=self._threads_for(request))
+        except UserError as error:  # its tokenizer is read at its first request
+            self._catalog.note_failure(entry.source, error)
+            raise refusal(entry.name, error) from error
+
+    async def _when_open(self) -> None:
+        """A request is held while the model downloads, because some clients give up quickly on a 503."""
+        await self._takes_requests.wait()
         if self._refusal:
             raise self._refusal
-        service = self._lifecycle.service
-        assert service, "the front is open only while a model is loaded"
-        return service
 
     def _threads_for(self, request: Request) -> anyio.CapacityLimiter:
         if request.large:

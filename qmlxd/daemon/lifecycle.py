@@ -1,136 +1,219 @@
-"""A model's life, from `load` to `unload`, after which another may be loaded. It runs on the event loop.
+"""Open models, and bring their weights into memory and out again, one model at a time. It runs on the event loop.
 
-A loaded model has three tasks in the daemon's group: the worker, which owns the MLX thread, the store's
-writer, and the watchdog. Cancelling any of them waits for no thread, since a thread may be stuck for good.
+A loaded model has two tasks in the daemon's group: the worker, which runs on the MLX thread, and the watchdog.
+Cancelling either waits for no thread, since a thread may be stuck for good.
 """
 
 import gc
-from collections.abc import Callable
-from contextlib import suppress
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import TypeVar, TypeVarTuple
 
 import anyio
 import structlog
 
-from qmlxd.core.errors import RequestError
-from qmlxd.core.threads import OwnThread
+from qmlxd.api import heap
+from qmlxd.core.errors import RequestError, UserError
+from qmlxd.core.threads import OwnThread, off_the_loop
+from qmlxd.core.units import format_bytes
 from qmlxd.daemon import watchdog
-from qmlxd.daemon.loading import MakeEngine, Model, load_model, mlx_engine
-from qmlxd.daemon.service import Service, open_store
+from qmlxd.daemon.loading import MakeEngine, facts_of, load_weights, mlx_engine
+from qmlxd.daemon.service import Files, Service
 from qmlxd.daemon.stored_costs import StoredCosts
+from qmlxd.daemon.stores import Stores
 from qmlxd.daemon.tasks import Tasks
-from qmlxd.engine.protocol import Costs, DeviceError
+from qmlxd.engine.protocol import Costs, DeviceError, Engine, Probe
 from qmlxd.models.locate import fingerprints
+from qmlxd.scheduler.jobs import Jobs
+from qmlxd.scheduler.parts import Parts, Pulse, Records
+from qmlxd.scheduler.worker import Worker
 from qmlxd.settings.settings import Settings
 from qmlxd.store.disk.folder import COSTS_FILE, WEIGHTS_FILE, Folder
 from qmlxd.telemetry.ledger import Ledger
 
 log = structlog.get_logger()
-T = TypeVar("T")
-Arguments = TypeVarTuple("Arguments")
-# Together these stay under launchd's ExitTimeOut.
+# With the stores' flush, these stay under launchd's ExitTimeOut.
 _CHUNK_SECONDS = 30  # for the chunk in flight
-_FLUSH_SECONDS = 20
 _FREE_SECONDS = 3
+
+
+class FilesChangedError(UserError):
+    """The open model is not the one that its folder holds now."""
 
 
 class Lifecycle:
     def __init__(self, tasks: Tasks, folder: Folder, ledger: Ledger, make_engine: MakeEngine = mlx_engine) -> None:
+        self.stores = Stores(tasks, folder, ledger)
+        self.services: tuple[Service, ...] = ()  # that are open; any thread may read it
+        self.pulse = Pulse()
+        self._openings = 0
         self._tasks = tasks
-        self._folder = folder
+        self._root = folder.root
         self._ledger = ledger
         self._make_engine = make_engine
+        # MLX keeps a stream for each thread that has ever used it, so these two serve every model.
+        self._thread = OwnThread("worker")
+        self._opener = OwnThread("opener")
         self._running: _Running | None = None
-        ledger.metrics.cache_bytes.set_function(self._cache_bytes)
+        ledger.metrics.model_loaded.set_function(lambda: self._running is not None)
 
     @property
-    def service(self) -> Service | None:
-        """The loaded model. Any thread may ask."""
+    def loaded(self) -> Service | None:
+        """Any thread may ask."""
         running = self._running
         return running.service if running else None
 
-    async def load(self, model_folder: Path, settings: Settings) -> Service:
-        assert not self._running, "one model at a time"
-        thread = OwnThread("worker")
-        try:
-            model = await thread.run(load_model, model_folder, settings, self._make_engine)
-            weights = await _off_the_loop(fingerprints, model_folder, self._folder.root / WEIGHTS_FILE)
-            costs = await self._costs(model, weights[0], thread) if model.facts.can_draft else None
-            store = await _off_the_loop(open_store, model, weights, settings, self._folder, self._ledger)
-        except BaseException:
-            thread.close()
-            raise
-        service = Service(model, store, self._ledger, costs)
-        gc.freeze()  # or each full collection would walk the model, the tokenizer and the index
-        self._running = _Running(service, thread, self._tasks, settings.stall_seconds)
+    @property
+    def is_opening(self) -> bool:
+        """Whether a tree may be about to join the served ones."""
+        return self._openings > 0
+
+    async def open(self, model_folder: Path, settings: Settings) -> Service:
+        """It can take requests from now on. No weight is brought in."""
+        with self._opening():
+            facts = await self._opener.run(facts_of, model_folder, settings, self._make_engine)
+            files = Files(model_folder, facts, await self._fingerprints(model_folder))
+            store = await self.stores.likely(settings, facts, files.fingerprints)
+        jobs = Jobs(self._ledger, lambda session: self.stores.wishes.of(session).priority)
+        service = Service(files, settings, store, jobs)
+        self.services += (service,)
         return service
 
-    async def unload(self, reason: RequestError) -> None:
-        """End every request with `reason`, put the checkpoints on disk, and give the memory back."""
-        if self._running:
-            await self._running.stop(reason)
-            self._running = None
-            gc.unfreeze()
+    async def forget(self, service: Service, reason: RequestError) -> None:
+        """Of one that is not in memory."""
+        service.jobs.close(reason)
+        self.services = tuple(each for each in self.services if each is not service)
+        await self._retire_unused_stores()
 
-    async def _costs(self, model: Model, fingerprint: str, thread: OwnThread) -> Costs:
-        stored = StoredCosts(self._folder.root / COSTS_FILE, fingerprint, model.facts)
-        costs = await _off_the_loop(stored.read)
+    async def load(self, service: Service) -> None:
+        """If this raises, no model is in memory."""
+        assert not self._running, "one model at a time"
+        started = time.monotonic()
+        files = service.files
+        name = service.settings.model
+        model = await off_the_loop(lambda: service.model)
+        if await self._fingerprints(files.folder) != files.fingerprints:
+            raise FilesChangedError(f"the files of {name} have changed since it was opened")
+        log.info("loading", model=name, weights=format_bytes(files.facts.plan.geometry.weight_bytes))
+        engine = await self._thread.run(self._make_engine, files.folder, service.settings)
+        try:
+            probed = await self._thread.run(load_weights, engine, model.defaults)
+            if service.engine is None:
+                await self._equip(service, engine, probed)
+        except Exception:
+            await self._free(engine)
+            raise
+        assert service.store
+        service.engine = engine
+        parts = Parts(engine, files.facts, model.builder.vocabulary, service.store, self._ledger, self.pulse)
+        service.worker = Worker(parts, service.jobs)
+        gc.freeze()  # or each full collection would walk the model, the tokenizer and the index
+        self._running = _Running(service, service.worker, self._thread, self._tasks)
+        self._ledger.metrics.model_loads.inc()
+        log.info("loaded", model=name, seconds=round(time.monotonic() - started, 2))
+
+    async def unload(self) -> None:
+        """Give the memory back. A running job is paused, and all wait for the next load."""
+        running = self._running
+        if not running:
+            return
+        service = running.service
+        assert service.engine and service.store
+        await running.wind_down()
+        service.worker = None
+        await self._free(service.engine)
+        self._running = None
+        await self.stores.flush(service.store)  # its backlog's memory is the next model's
+        await off_the_loop(heap.sweep)
+        log.info("unloaded", model=service.settings.model)
+
+    async def close(self, reason: RequestError) -> None:
+        """End every request with `reason`, and put the checkpoints on disk."""
+        for service in self.services:
+            service.jobs.close(reason)
+        running = self._running
+        engine_is_sound = await running.stop(reason) if running else False
+        had_stores = bool(self.stores.open)
+        flushed = await self.stores.close()
+        if running and running.service.engine and engine_is_sound:
+            with anyio.move_on_after(_FREE_SECONDS):
+                await self._free(running.service.engine)
+        self._running = None
+        self._thread.close()
+        self._opener.close()
+        if had_stores:
+            log.info("stopped", checkpoints_flushed=flushed)
+
+    @contextmanager
+    def _opening(self) -> Iterator[None]:
+        self._openings += 1
+        try:
+            yield
+        finally:
+            self._openings -= 1
+
+    async def _fingerprints(self, model_folder: Path) -> list[str]:
+        return await off_the_loop(fingerprints, model_folder, self._root / WEIGHTS_FILE)
+
+    async def _equip(self, service: Service, engine: Engine, probed: Probe) -> None:
+        """With what only a loaded model can tell."""
+        files = service.files
+        service.costs = await self._costs(files, engine) if files.facts.can_draft else None
+        with self._opening():
+            service.store = await self.stores.proven(service.settings, files.facts, files.fingerprints, probed)
+        await self._retire_unused_stores()
+        service.jobs.equip(Records(files.facts, service.store, service.costs))
+
+    async def _retire_unused_stores(self) -> None:
+        for store in self.stores.open:
+            if all(service.store is not store for service in self.services):
+                await self.stores.retire(store)
+
+    async def _costs(self, files: Files, engine: Engine) -> Costs:
+        stored = StoredCosts(self._root / COSTS_FILE, files.fingerprints[0], files.facts)
+        costs = await off_the_loop(stored.read)
         if costs is None:
             log.info("measuring what drafts cost on this device, once")
-            costs = await thread.run(model.engine.measure_costs)
-            await _off_the_loop(stored.write, costs)
+            costs = await self._thread.run(engine.measure_costs)
+            await off_the_loop(stored.write, costs)
         return costs
 
-    def _cache_bytes(self) -> int:
-        service = self.service
-        return service.store.size if service else 0
-
-
-async def _off_the_loop(work: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
-    return await anyio.to_thread.run_sync(work, *arguments, abandon_on_cancel=True)
+    async def _free(self, engine: Engine) -> None:
+        gc.unfreeze()
+        with suppress(DeviceError):
+            await self._thread.run(engine.unload)
 
 
 class _Running:
     """The tasks of one loaded model."""
 
-    def __init__(self, service: Service, thread: OwnThread, tasks: Tasks, stall_seconds: float) -> None:
+    def __init__(self, service: Service, worker: Worker, thread: OwnThread, tasks: Tasks) -> None:
         self.service = service
-        self._thread = thread
+        self._worker = worker
         self._tasks = tasks
         self._has_stalled = False
-        self._worker = tasks.start("the engine", partial(thread.run, service.worker.run))
-        self._writer = tasks.start("the checkpoint writer", service.store.run_writer)
-        self._watchdog = tasks.start("the watchdog", partial(self._watch, stall_seconds))
+        self._working = tasks.start("the engine", partial(thread.run, worker.run))
+        self._watchdog = tasks.start("the watchdog", partial(self._watch, service.settings.stall_seconds))
 
-    async def stop(self, reason: RequestError) -> None:
+    async def wind_down(self) -> None:
+        self._worker.leave()
+        await self._working.ended.wait()
+        if self._working.died:  # the daemon is ending, and will cancel this
+            await anyio.sleep_forever()
         await self._watchdog.stop()
-        engine_is_sound = await self._stop_worker(reason)
-        flushed = await self._stop_writer()
-        if engine_is_sound:
-            with anyio.move_on_after(_FREE_SECONDS), suppress(DeviceError):
-                await self._thread.run(self.service.model.engine.unload)
-        self._thread.close()
-        log.info("stopped", checkpoints_flushed=flushed)
+
+    async def stop(self, reason: RequestError) -> bool:
+        """Its jobs have been closed. Returns whether the worker ended by itself."""
+        await self._watchdog.stop()
+        self._worker.leave()
+        ended_well = await self._working.stop(patience=0 if self._has_stalled else _CHUNK_SECONDS)
+        self.service.jobs.give_up(reason)
+        return ended_well
 
     async def _watch(self, stall_seconds: float) -> None:
-        await watchdog.wait_for_stall(self.service.worker.pulse, stall_seconds)
+        await watchdog.wait_for_stall(self._worker.pulse, stall_seconds)
         self._has_stalled = True
         log.error("the engine stalled", stall_seconds=stall_seconds)
         self._tasks.fail("the engine", TimeoutError(f"it made no progress for {stall_seconds:g} s"))
-
-    async def _stop_worker(self, reason: RequestError) -> bool:
-        """Returns whether it ended by itself."""
-        worker = self.service.worker
-        worker.close(reason)
-        ended_well = await self._worker.stop(patience=0 if self._has_stalled else _CHUNK_SECONDS)
-        worker.give_up(reason)
-        return ended_well
-
-    async def _stop_writer(self) -> bool:
-        """Returns whether everything is on disk."""
-        seconds = 0 if self._writer.died else _FLUSH_SECONDS
-        flushed = await anyio.to_thread.run_sync(self.service.store.close, seconds)
-        await self._writer.stop()
-        return flushed

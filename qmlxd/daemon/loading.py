@@ -1,4 +1,4 @@
-"""Load a model and its tokenizer, on the thread that will own the engine."""
+"""The parts of a model: its facts and its text, which need no weights, and the weights themselves."""
 
 import resource
 from collections.abc import Callable
@@ -9,7 +9,6 @@ from typing import NamedTuple
 import numpy as np
 import structlog
 
-from qmlxd.core.dialect import Dialect
 from qmlxd.core.request import Sampling
 from qmlxd.core.steer import Steer
 from qmlxd.core.tokens import NO_TOKENS
@@ -20,6 +19,7 @@ from qmlxd.prompt.sight import Blind, Sight
 from qmlxd.prompt.template import Template
 from qmlxd.prompt.vocabulary import Vocabulary
 from qmlxd.reply.grammar import Grammars
+from qmlxd.reply.reply import Spelling
 from qmlxd.scheduler.cache import Cache
 from qmlxd.settings.settings import Settings
 
@@ -29,11 +29,10 @@ _OPEN_FILES = 4096
 
 
 class Model(NamedTuple):
-    engine: Engine
-    facts: Facts
-    probe: Probe
-    dialect: Dialect
+    """All that turns a request into tokens, and tokens into a reply."""
+
     builder: Builder
+    spelling: Spelling
     grammars: Grammars
     defaults: Sampling
     takes_tools: bool
@@ -45,32 +44,38 @@ def mlx_engine(folder: Path, settings: Settings) -> Engine:
     return MlxEngine(folder, settings)
 
 
-def load_model(folder: Path, settings: Settings, make_engine: MakeEngine) -> Model:
+def facts_of(folder: Path, settings: Settings, make_engine: MakeEngine) -> Facts:
+    """Only shapes are read."""
+    facts = make_engine(folder, settings).describe()
+    _raise_file_limit()
+    _warn(facts, settings)
+    return facts
+
+
+def open_text(folder: Path, settings: Settings, facts: Facts) -> Model:
     from qmlxd.engine.text import load_text  # as above
 
-    _raise_file_limit()
     text = load_text(folder)
-    engine = make_engine(folder, settings)
-    facts = engine.describe()
-    log.info("loading", model=settings.model, weights=format_bytes(facts.plan.geometry.weight_bytes))
-    probe = engine.load()
     dialect = text.dialect
     vocabulary = Vocabulary(text.tokenizer, dialect)
     template = Template(text.render, str(text.tokenizer.chat_template), dialect) if text.render else None
-    defaults = _chosen_defaults(settings).over(text.defaults)
+    if template and not template.shows_tools:
+        log.info("this model's chat template has no place for tools, so the model will not see them")
     sight = Sight(facts.vision) if facts.vision else Blind(str(facts.why_no_images))
-    _warn(facts, template, settings)
-    _warm_up(engine, defaults)
     return Model(
-        engine=engine,
-        facts=facts,
-        probe=probe,
-        dialect=dialect,
         builder=Builder(vocabulary, template, dialect, settings, sight),
+        spelling=Spelling.of(dialect, lambda text: vocabulary.encode(text).tolist(), vocabulary.token_bytes),
         grammars=Grammars(text.tokenizer, vocabulary.token_bytes, facts.vocab_size, dialect),
-        defaults=defaults,
+        defaults=text.defaults,
         takes_tools=bool(template and template.shows_tools) and dialect.calls != "none",
     )
+
+
+def load_weights(engine: Engine, sampling: Sampling) -> Probe:
+    """On the thread that made the engine."""
+    probe = engine.load()
+    _warm_up(engine, sampling)
+    return probe
 
 
 def _raise_file_limit() -> None:
@@ -80,16 +85,7 @@ def _raise_file_limit() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (_OPEN_FILES, most))
 
 
-def _chosen_defaults(settings: Settings) -> Sampling:
-    return Sampling(
-        temperature=settings.default_temperature,
-        top_p=settings.default_top_p,
-        top_k=settings.default_top_k,
-        repetition_penalty=settings.default_repetition_penalty,
-    )
-
-
-def _warn(facts: Facts, template: Template | None, settings: Settings) -> None:
+def _warn(facts: Facts, settings: Settings) -> None:
     if facts.unknown_caches:
         log.warning("unknown cache type; serving without checkpoints", types=facts.unknown_caches)
     if not facts.plan.fits:
@@ -106,8 +102,6 @@ def _warn(facts: Facts, template: Template | None, settings: Settings) -> None:
         log.warning("the prediction head does not fit in memory", needs=format_bytes(facts.plan.head_bytes))
     if facts.window:
         log.info("replies attend through a window, which changes long conversations' answers", tokens=facts.window)
-    if template and not template.shows_tools:
-        log.info("this model's chat template has no place for tools, so the model will not see them")
 
 
 def _warm_up(engine: Engine, sampling: Sampling) -> None:

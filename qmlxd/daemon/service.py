@@ -1,66 +1,93 @@
-"""A loaded model with its store and its worker. Any thread may call it, but most calls block."""
+"""One model's folder, with all that it takes to accept a request for it. The weights may be in memory or not.
 
+Any thread may call it, but most calls block. The life cycle alone changes it.
+"""
+
+import threading
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
-import xxhash
 from msgspec.structs import asdict
 
-from qmlxd.core.errors import RequestError
+from qmlxd.core.errors import RequestError, UserError
 from qmlxd.core.progress import DraftSource
 from qmlxd.core.request import Json, Request
 from qmlxd.core.status import MemoryStatus
 from qmlxd.core.units import format_bytes
-from qmlxd.daemon.loading import Model
-from qmlxd.engine import probe
-from qmlxd.engine.protocol import Costs
-from qmlxd.scheduler.intake import Intake
+from qmlxd.daemon.loading import Model, open_text
+from qmlxd.engine.protocol import Costs, Engine, Facts, MemoryUse
+from qmlxd.scheduler.intake import Intake, NothingStored, Stored
 from qmlxd.scheduler.job import Emit, Job
-from qmlxd.scheduler.parts import Parts
+from qmlxd.scheduler.jobs import Jobs
 from qmlxd.scheduler.selfcheck import check_restore, scratch_store
 from qmlxd.scheduler.worker import Worker
 from qmlxd.settings.settings import Settings
-from qmlxd.store.disk.folder import Folder, TreeInfo, is_there
-from qmlxd.store.disk.record import FORMAT
-from qmlxd.store.disk.scan import TreeFolder
-from qmlxd.store.store import Options, Store
-from qmlxd.telemetry.ledger import Ledger
+from qmlxd.store.store import Store
+
+CANCELLED = RequestError("the request was cancelled", status=499, code="cancelled")
+
+
+class Files(NamedTuple):
+    """What a model's folder tells without its weights being read into memory."""
+
+    folder: Path
+    facts: Facts
+    fingerprints: list[str]
 
 
 class Service:
-    def __init__(self, model: Model, store: Store, ledger: Ledger, costs: Costs | None) -> None:
-        """Without `costs` there are no drafts."""
-        self.model = model
-        self.costs = costs
-        self.store = store
-        self.context = model.facts.plan.context
-        self.sees = model.facts.vision is not None
-        self.intake = Intake(model.facts, model.builder, model.dialect, model.grammars, model.defaults, store, costs)
-        self.worker = Worker(Parts(model.engine, model.facts, model.builder.vocabulary, store, ledger))
+    def __init__(self, files: Files, settings: Settings, store: Store | None, jobs: Jobs) -> None:
+        self.files = files
+        self.facts = files.facts
+        self.settings = settings
+        self.jobs = jobs
+        self.store = store  # until the first load it is only likely, and None if nothing is stored
+        self.costs: Costs | None = None  # without them there are no drafts
+        self.engine: Engine | None = None  # the last one; once unloaded, it can only tell the memory in use
+        self.worker: Worker | None = None  # while it is in memory
+        self.context = self.facts.plan.context
+        self.sees = self.facts.vision is not None
+        self._model: Model | None = None
+        self._opening = threading.Lock()
+
+    @property
+    def model(self) -> Model:
+        """Its tokenizer and template. They take seconds and memory, so they are read when they are first needed."""
+        with self._opening:
+            self._model = self._model or open_text(self.files.folder, self.settings, self.facts)
+            return self._model
+
+    @property
+    def takes_tools(self) -> bool | None:
+        """None until the template has been read. It never blocks."""
+        return self._model.takes_tools if self._model else None
+
+    def count_tokens(self, request: Request) -> int:
+        return self._intake().count_tokens(request)
 
     def submit(self, request: Request, request_id: str, arrived: float, emit: Emit) -> Job:
         """Check a request and queue it."""
-        job = self.intake.make_job(request, request_id, arrived, emit)
-        self.worker.submit(job)
+        job = self._intake().make_job(request, request_id, arrived, emit)
+        self.jobs.submit(job)
         return job
 
     def cancel(self, request_id: str) -> bool:
         """Returns whether the request was open."""
-        return self.worker.stop(request_id, RequestError("the request was cancelled", status=499, code="cancelled"))
+        return self.jobs.stop(request_id, CANCELLED)
 
     def check_restore(self) -> Json:
-        with scratch_store(self.model.facts) as store:
-            check = partial(check_restore, self.model.engine, store)
-            return self.worker.call(check).result()
+        worker = self.worker
+        if not (worker and self.engine):
+            raise UserError("the model has left memory; run this again")
+        with scratch_store(self.facts) as store:
+            return worker.call(partial(check_restore, self.engine, store)).result()
 
     def memory(self) -> MemoryStatus:
-        facts = self.model.facts
-        use = self.model.engine.memory()
+        plan = self.facts.plan
+        use = self.engine.memory() if self.engine else MemoryUse(0, 0, 0)
         return MemoryStatus(
-            **asdict(facts.memory_plan()),
-            **asdict(use),
-            head_bytes=facts.plan.head_bytes,
-            tower_bytes=facts.plan.tower_bytes,
+            **asdict(self.facts.memory_plan()), **asdict(use), head_bytes=plan.head_bytes, tower_bytes=plan.tower_bytes
         )
 
     def draft_sources(self) -> list[DraftSource]:
@@ -69,12 +96,12 @@ class Service:
         return ["lookup"] if self.costs.head_seconds is None else ["lookup", "mtp"]
 
     def describe(self) -> Json:
-        """For the log."""
-        facts = self.model.facts
+        """For the log, once it has been loaded."""
+        assert self.store
         return {
             "context": self.context,
-            "prefill_chunk": facts.plan.largest_chunk,
-            "device": facts.device,
+            "prefill_chunk": self.facts.plan.largest_chunk,
+            "device": self.facts.device,
             "images": self.sees,
             "drafts": self.draft_sources(),
             "append_only_prompts": self.model.builder.append_only,
@@ -82,28 +109,7 @@ class Service:
             "cache_size": format_bytes(self.store.size),
         }
 
-
-def open_store(model: Model, weights: list[str], settings: Settings, folder: Folder, ledger: Ledger) -> Store:
-    """Find and read the tree that holds this model's checkpoints. Never on the worker's thread.
-
-    `weights` are its fingerprints. A new tree gets the first.
-    """
-    facts = model.facts
-
-    def tree_of(fingerprint: str) -> Path:
-        identity = xxhash.xxh3_64_hexdigest(f"{FORMAT} {fingerprint} {facts.dtype} {settings.kv_precision}".encode())
-        return folder.choose_tree(identity, lambda earlier: probe.agree(earlier, model.probe, facts.dtype))
-
-    trees = [tree_of(fingerprint) for fingerprint in dict.fromkeys(weights)]
-    tree = next(filter(is_there, trees), trees[0])
-    info = TreeInfo(FORMAT, settings.model, settings.kv_precision, model.probe)
-    options = Options(
-        sizes=facts.sizes,
-        cap=settings.cache_max_bytes,
-        backlog_bytes=facts.plan.queue_bytes,
-        on_evict=ledger.metrics.evictions.inc,
-        on_write=ledger.metrics.count_write,
-    )
-    store = Store(TreeFolder(folder, tree, info), options)
-    store.load()
-    return store
+    def _intake(self) -> Intake:
+        model = self.model
+        stored: Stored = self.store or NothingStored()
+        return Intake(self.facts, model.builder, model.spelling, model.grammars, model.defaults, stored)

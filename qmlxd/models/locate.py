@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from fnmatch import fnmatch
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import structlog
 import xxhash
@@ -41,7 +41,7 @@ class NotDownloadedError(TransientError):
     """A hub model that is not on this disk, or not all of it."""
 
 
-class Download(NamedTuple):
+class Preview(NamedTuple):
     """What the hub says about a model that is not on this disk."""
 
     folder: Path  # the hub's cache
@@ -50,22 +50,22 @@ class Download(NamedTuple):
     config: Json
 
 
-def locate(model: str, download: bool = True) -> Path:
-    """A folder as it is; else the hub's copy on this disk, with no network; else a download."""
+def locate(model: str, download: bool = True, bars: Any = None) -> Path:
+    """A folder as it is; else the hub's copy on this disk, with no network; else a download, with `bars` for tqdm."""
     folder = Path(model)
     if folder.is_absolute():
         volumes.probe_volume(folder)
     if not os.path.exists(folder):  # noqa: PTH110 - a name that is too long must not raise
         if looks_like_a_path(model):
             raise UserError(f"the model folder {model} does not exist")
-        folder = _from_hub(model, model, _PATTERNS, lambda found: not _missing(found), download)
+        folder = _from_hub(model, model, _PATTERNS, lambda found: not _missing(found), download, bars)
     problem = _missing(folder)
     if problem:
         raise UserError(f"{model} is not an MLX model: it has no {problem}")
     return folder
 
 
-def locate_head(name: str, download: bool = True) -> Path:
+def locate_head(name: str, download: bool = True, bars: Any = None) -> Path:
     """A prediction head's folder or file. It is found as a model is, but may have no config."""
     if os.path.exists(name):  # noqa: PTH110 - a name that is too long must not raise
         return Path(name)
@@ -73,7 +73,7 @@ def locate_head(name: str, download: bool = True) -> Path:
     if looks_like_a_path(name):
         raise UserError(f"{called} does not exist")
     return _from_hub(
-        name, called, ["config.json", "model*.safetensors"], lambda found: any(head_files(found)), download
+        name, called, ["config.json", "model*.safetensors"], lambda found: any(head_files(found)), download, bars
     )
 
 
@@ -82,7 +82,9 @@ def looks_like_a_path(name: str) -> bool:
     return name.startswith(("/", ".", "~")) or name.count("/") > 1
 
 
-def _from_hub(name: str, called: str, patterns: list[str], is_whole: Callable[[Path], bool], download: bool) -> Path:
+def _from_hub(
+    name: str, called: str, patterns: list[str], is_whole: Callable[[Path], bool], download: bool, bars: Any
+) -> Path:
     """A download also brings a head's side file, but a copy on this disk may lack it."""
     failure = f"{called} is not on this disk and cannot be downloaded"
     with _hub_errors(name, failure), suppress(hub_errors.LocalEntryNotFoundError):
@@ -92,7 +94,7 @@ def _from_hub(name: str, called: str, patterns: list[str], is_whole: Callable[[P
     if not download:
         raise NotDownloadedError(f"{called} is not downloaded yet")
     with _hub_errors(name, failure):
-        return Path(snapshot_download(name, allow_patterns=patterns + _HEAD_PATTERNS))
+        return Path(snapshot_download(name, allow_patterns=patterns + _HEAD_PATTERNS, tqdm_class=bars))
 
 
 def head_files(source: Path) -> list[list[Path]]:
@@ -114,7 +116,7 @@ def _is_side_file(relative: Path) -> bool:
     return not is_hidden and any(fnmatch(str(relative), pattern) for pattern in _HEAD_PATTERNS)
 
 
-def preview(name: str) -> Download:
+def preview(name: str) -> Preview:
     """Ask the hub what `locate` would download. Nothing is kept on disk."""
     with _hub_errors(name, "the hub cannot be asked"):
         info = HfApi().model_info(name, files_metadata=True, timeout=_HUB_SECONDS)
@@ -131,7 +133,7 @@ def preview(name: str) -> Download:
     with _hub_errors(name, "the hub cannot be asked"), tempfile.TemporaryDirectory() as scratch:
         config = read_json(Path(hf_hub_download(name, "config.json", cache_dir=scratch, etag_timeout=_HUB_SECONDS)))
     missing = [size for file, size in sizes.items() if not isinstance(try_to_load_from_cache(name, file), str)]
-    return Download(Path(constants.HF_HUB_CACHE), sum(missing), sum(weights), config)
+    return Preview(Path(constants.HF_HUB_CACHE), sum(missing), sum(weights), config)
 
 
 def _size_at_hub(name: str, file: str) -> int:

@@ -185,7 +185,7 @@ class Builder:
         enabled = self._thinking_enabled(request, asked_effort)
         if enabled is not None:
             options.setdefault("enable_thinking", enabled)
-        effort = asked_effort or self._default_effort()
+        effort = asked_effort or self._default_effort(request)
         if options.get("enable_thinking") is False:
             effort = "none"
         level = template.nearest_effort(str(effort)) if effort else None
@@ -201,12 +201,14 @@ class Builder:
             return asked_effort not in ("none", "off")
         if request.thinking.enabled is not None:
             return request.thinking.enabled
-        if self.settings.default_thinking != "auto":
-            return self.settings.default_thinking != "off"
-        return request.thinking.unasked
+        default = self._default_thinking(request)
+        return request.thinking.unasked if default == "auto" else default != "off"
 
-    def _default_effort(self) -> str | None:
-        default = self.settings.default_thinking
+    def _default_thinking(self, request: Request) -> str:
+        return request.defaults.thinking or self.settings.default_thinking
+
+    def _default_effort(self, request: Request) -> str | None:
+        default = self._default_thinking(request)
         return None if default in ("auto", "on", "off") else default
 
     def _messages(self, messages: list[Message]) -> list[Json]:

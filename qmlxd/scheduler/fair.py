@@ -5,23 +5,26 @@ A job is *young* while it has had little beside the longest open job, and otherw
 behind a long job becomes young again. The worker goes to the first of these that there is:
 
 1. A young job that has not run yet, of the session that has had the least.
-2. The oldest young job.
+2. The oldest young job, of those with the highest priority.
 3. The long job whose stretch is under way.
 4. The next long job in line that is not ahead of its share, for a new stretch. The oldest is first in line.
 
 Two bounds keep that fair. A stretch ends when its session is too far ahead of an equal split among the
 sessions, or its job of one among that session's jobs. And what young jobs take from the long ones' share is a
 debt: while that is too large they wait, however many new names they come under.
+A session's priority weights its share.
 """
 
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
+from qmlxd.core.status import Priority
 from qmlxd.scheduler.shares import LONGEST_STRETCH_SECONDS, Shares
 
 T = TypeVar("T", bound=Hashable)
 
+WEIGHTS: dict[Priority, float] = {"high": 4, "normal": 1, "low": 1 / 4}
 _SWITCHES_A_SLICE = 20
 _SHORTEST_SLICE_SECONDS = 0.25
 _LONGEST_SLICE_SECONDS = 30
@@ -56,12 +59,16 @@ class FairQueue(Generic[T]):
     def __iter__(self) -> Iterator[T]:
         return iter(self._entries)
 
-    def add(self, job: T, session: str) -> None:
+    def add(self, job: T, session: str, priority: Priority = "normal") -> None:
         if session not in self._jobs:
             self._jobs[session] = Shares()
-            self._sessions.join(session)
+            self._sessions.join(session, WEIGHTS[priority])
         self._jobs[session].join(job)
         self._entries[job] = _Entry(session)
+
+    def prioritise(self, session: str, priority: Priority) -> None:
+        if session in self._jobs:
+            self._sessions.weights[session] = WEIGHTS[priority]
 
     def remove(self, job: T) -> None:
         session = self._entries.pop(job).session
@@ -109,7 +116,8 @@ class FairQueue(Generic[T]):
             return None
         youth = self._youth_seconds()
         young = (job for job, entry in self._entries.items() if entry.is_young(youth))
-        return next((job for job in young if self._lead(job) < longest_lead), None)
+        not_ahead = (job for job in young if self._lead(job) < longest_lead)
+        return max(not_ahead, key=lambda job: self._sessions.weights[self._entries[job].session], default=None)
 
     def _long_job(self) -> T | None:
         youth = self._youth_seconds()
@@ -129,11 +137,13 @@ class FairQueue(Generic[T]):
         """Young jobs run up the debt, and pay it back with the share that they leave to the long ones."""
         youth = self._youth_seconds()
         long = [entry for entry in self._entries.values() if not entry.is_young(youth)]
-        long_share = sum(1 / len(self._jobs[entry.session]) for entry in long) / len(self._sessions)
+        sessions = self._sessions
+        long_weight = sum(sessions.weights[entry.session] / len(self._jobs[entry.session]) for entry in long)
+        long_share = long_weight / sessions.total_weight
         if running.is_young(youth):
             self._debt = min(self._debt + seconds * long_share, self._largest_debt())
         else:
-            a_newcomers_share = 1 / (len(self._sessions) + 1)
+            a_newcomers_share = 1 / (sessions.total_weight + 1)
             self._debt = max(self._debt - seconds * max(1 - long_share, a_newcomers_share), 0)
 
     def _youth_seconds(self) -> float:

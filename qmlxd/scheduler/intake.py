@@ -2,16 +2,17 @@
 
 import secrets
 from collections.abc import Iterable
+from typing import Protocol
 
 import structlog
 
-from qmlxd.core.dialect import Dialect
 from qmlxd.core.errors import RequestError
+from qmlxd.core.memo import Landmark, Memo, MemoKey
 from qmlxd.core.progress import Progress
 from qmlxd.core.request import Request, Sampling
-from qmlxd.core.tokens import NO_TOKENS, PRIVATE
-from qmlxd.engine.protocol import Costs, Facts
-from qmlxd.prompt import keeper, sight
+from qmlxd.core.tokens import NO_TOKENS, PRIVATE, Tokens
+from qmlxd.engine.protocol import Facts
+from qmlxd.prompt import keeper, opening, sight
 from qmlxd.prompt.builder import Builder, within
 from qmlxd.prompt.documents import DocumentEnd, document_ends
 from qmlxd.prompt.prompt import Prompt
@@ -20,47 +21,56 @@ from qmlxd.reply.grammar import Grammar, Grammars
 from qmlxd.reply.parser import Parser
 from qmlxd.reply.reply import Reply, Spelling
 from qmlxd.scheduler import marks
-from qmlxd.scheduler.drafts.drafter import Drafter
 from qmlxd.scheduler.grammar_process import write_safely
 from qmlxd.scheduler.job import Emit, Job, Private
-from qmlxd.store.meta import Key
-from qmlxd.store.store import Store
 
 log = structlog.get_logger()
 MAX_COUNTED_TOKENS = 500_000  # or twice the context
 MAX_PREDICTION_CHARACTERS = 500_000  # the rest makes no drafts
 
 
+class Stored(keeper.Memory, Protocol):
+    """The store, as far as preparing a request goes."""
+
+    def known_orders(self, lineage: str) -> list[str]: ...
+
+
+class NothingStored:
+    """For a model that has no tree yet."""
+
+    def known_orders(self, lineage: str) -> list[str]:
+        return []
+
+    def memo(self, key: MemoKey) -> Memo:
+        return Memo()
+
+    def tokens_at(self, landmark: Landmark) -> Tokens | None:
+        return None
+
+    def peek(self, tokens: Tokens) -> int:
+        return 0
+
+
 class Intake:
     def __init__(
-        self,
-        facts: Facts,
-        builder: Builder,
-        dialect: Dialect,
-        grammars: Grammars,
-        defaults: Sampling,
-        store: Store,
-        costs: Costs | None,
+        self, facts: Facts, builder: Builder, spelling: Spelling, grammars: Grammars, defaults: Sampling, store: Stored
     ) -> None:
-        """Without `costs`, jobs get no drafts."""
+        """`defaults` are the model's own."""
         self.builder = builder
         self._facts = facts
-        self._costs = costs
         self._context = facts.plan.context
         self._vocab_size = facts.vocab_size
-        self._dialect = dialect
+        self._dialect = builder.dialect
+        self._spelling = spelling
         self._grammars = grammars
         self._defaults = defaults
         self._store = store
-        vocabulary = builder.vocabulary
-        self._spelling = Spelling.of(dialect, lambda text: vocabulary.encode(text).tolist(), vocabulary.token_bytes)
 
     def count_tokens(self, request: Request) -> int:
         limit = max(2 * self._context, MAX_COUNTED_TOKENS)
         return len(self._prompt(request, limit).prompt.tokens)
 
     def make_job(self, request: Request, request_id: str, arrived: float, emit: Emit) -> Job:
-        """The job holds a lease, so it must be given to the worker."""
         self._check_token_ids("logit_bias", request.sampling.logit_bias or {})
         if isinstance(request.raw, list):
             self._check_token_ids("prompt", request.raw)
@@ -74,14 +84,16 @@ class Intake:
             tail_tokens=len(prompt.tokens) - prompt.tail,
             max_tokens=reply.limit,
             arrived=arrived,
+            model=request.model,
+            client=request.client,
+            lineage=prompt.lineage,
             cached_on_arrival=self._store.peek(prompt.tokens),
             kept=kept,
             not_kept=not_kept,
         )
-        sampling = request.sampling.over(self._defaults)
+        sampling = request.sampling.over(request.defaults.sampling).over(self._defaults)
         if sampling.seed is None:
             sampling = Sampling(seed=secrets.randbits(63), noise_by_token=True).over(sampling)
-        drafter = self._drafter(request, prompt)
         documents = self._documents(prompt, progress.cached_on_arrival)
         return Job(
             progress=progress,
@@ -90,13 +102,13 @@ class Intake:
             sampling=sampling,
             logprobs=request.logprobs,
             emit=emit,
-            drafter=drafter,
+            prediction=self._prediction(request),
+            first_words=None if kept else self._first_words(prompt, progress.cached_on_arrival),
             predicts=request.prediction is not None,
             private=self._private(prompt),
             sequel=sequel,
             documents=documents,
             images=sight.place(prompt.images, prompt.tokens),
-            lease=self._store.open_lease(Key(session, prompt.lineage), prompt.order),
         )
 
     def _prompt(self, request: Request, limit: int) -> keeper.Result:
@@ -116,13 +128,17 @@ class Intake:
             return []
         return document_ends(prompt, self.builder.vocabulary, after)
 
-    def _drafter(self, request: Request, prompt: Prompt) -> Drafter | None:
-        if self._costs is None:
+    def _prediction(self, request: Request) -> Tokens:
+        if not (request.prediction and self._facts.can_draft):
+            return NO_TOKENS
+        return self.builder.vocabulary.encode(request.prediction[:MAX_PREDICTION_CHARACTERS])
+
+    def _first_words(self, prompt: Prompt, cached: int) -> tuple[int, int] | None:
+        """A later turn that is warm leaves them where they were."""
+        has_replies = any(message.role == "assistant" for message in prompt.messages)
+        if has_replies and cached > len(prompt.tokens) // 2:
             return None
-        prediction = NO_TOKENS
-        if request.prediction:
-            prediction = self.builder.vocabulary.encode(request.prediction[:MAX_PREDICTION_CHARACTERS])
-        return Drafter(self._costs, self._facts, len(prompt.tokens), prediction)
+        return opening.first_words(prompt, self.builder.vocabulary)
 
     def _private(self, prompt: Prompt) -> Private | None:
         windowed_from = self._facts.windowed_from
@@ -143,7 +159,7 @@ class Intake:
         lark = write_safely(constraint)
         if lark.unenforced:
             log.warning("parts of a schema are left unenforced", id=request_id, keywords=lark.unenforced[:20])
-        return self._grammars.compile(lark.text, drafts=self._costs is not None)
+        return self._grammars.compile(lark.text, drafts=self._facts.can_draft)
 
     def _reply(self, request: Request, prompt: Prompt, grammar: Grammar | None, withdrawn: frozenset[str]) -> Reply:
         choice = request.tool_choice

@@ -1,6 +1,6 @@
 """A request, ready to run. All that a job needs to go on is here or in the store, so it can pause anywhere.
 
-The worker's lock guards `state` and `stop_reason`. The rest belongs to the worker's thread once the job is queued.
+The lock of `Jobs` guards `state` and `stop_reason`. The rest belongs to the worker's thread once the job is queued.
 """
 
 from collections.abc import Callable
@@ -14,7 +14,7 @@ from qmlxd.core.errors import RequestError
 from qmlxd.core.events import Done, Event, Failed, Predicted, Usage
 from qmlxd.core.progress import Progress
 from qmlxd.core.request import Sampling
-from qmlxd.core.tokens import Tokens
+from qmlxd.core.tokens import NO_TOKENS, Tokens
 from qmlxd.prompt.documents import DocumentEnd
 from qmlxd.prompt.keeper import Sequel
 from qmlxd.prompt.prompt import Prompt
@@ -67,9 +67,11 @@ class Job:
     reply: Reply
     sampling: Sampling
     logprobs: int | None
-    lease: LeaseId
     emit: Emit
+    lease: LeaseId = field(init=False)  # both are given once its model has been loaded
     drafter: Drafter | None = None
+    prediction: Tokens = field(default_factory=NO_TOKENS.copy)
+    first_words: tuple[int, int] | None = None  # the start and end of the user's own, in the prompt
     predicts: bool = False  # the request had a prediction, so its usage says what became of that
     private: Private | None = None
     sequel: Sequel | None = None

@@ -7,16 +7,15 @@ from qmlxd.core.progress import Cause, Miss
 from qmlxd.core.tokens import IMAGE, Tokens, with_images_shrunk
 from qmlxd.prompt.prompt import Prompt
 from qmlxd.prompt.vocabulary import Vocabulary
-from qmlxd.scheduler import edits
+from qmlxd.scheduler import edits, excerpts
+from qmlxd.scheduler.excerpts import IMAGES_AHEAD, SHOWN, split_at_word
 from qmlxd.scheduler.job import Job
 from qmlxd.scheduler.parts import Parts
 from qmlxd.scheduler.restore import Start
 from qmlxd.store.terms import Fork, Past
 
 _LOOK_AHEAD = 256  # tokens of the cached prompt that are compared with the new one
-_IMAGES_AHEAD = 2**15  # more, since an image is read as one
 _IMAGE_OPENING = 3  # tokens: a word's end that other text would merge with, the image's marker, and its own
-_SHOWN = 24  # tokens of text on each side
 _SLACK = 32  # tokens that may be computed again without its being a miss
 _REPLY_OPENING = 2  # tokens of the generation tail that every reply starts with
 
@@ -32,20 +31,15 @@ def explain(job: Job, start: Start, parts: Parts) -> Miss | None:
     cause = _cause(prompt, start, fork, past, parts.vocabulary)
     if cause is None:
         return None
-    return _describe(cause, prompt, start, fork, parts.vocabulary)
+    return _describe(cause, job, start, fork, parts)
 
 
 def _fork(job: Job, parts: Parts) -> Fork | None:
-    fork = parts.store.fork(job.lease, _LOOK_AHEAD + (_IMAGES_AHEAD if parts.facts.vision else 0))
-    return fork._replace(tokens=_ahead(fork.tokens)) if fork else None
+    return parts.store.fork(job.lease, _LOOK_AHEAD + (IMAGES_AHEAD if parts.facts.vision else 0))
 
 
 def _ahead(tokens: Tokens) -> Tokens:
-    return with_images_shrunk(tokens[: _LOOK_AHEAD + _IMAGES_AHEAD])[:_LOOK_AHEAD]
-
-
-def _lead(tokens: Tokens) -> Tokens:
-    return with_images_shrunk(tokens[-_IMAGES_AHEAD:])[-_SHOWN:]
+    return with_images_shrunk(tokens[: _LOOK_AHEAD + IMAGES_AHEAD])[:_LOOK_AHEAD]
 
 
 def _image_change(old: Tokens, new: Tokens) -> ImageChange | None:
@@ -79,34 +73,23 @@ def _computes_known_tokens(start: Start) -> bool:
     return start.known - start.position > _SLACK
 
 
-def _describe(cause: Cause, prompt: Prompt, start: Start, fork: Fork | None, vocabulary: Vocabulary) -> Miss:
+def _describe(cause: Cause, job: Job, start: Start, fork: Fork | None, parts: Parts) -> Miss:
+    prompt = job.prompt
     tokens = prompt.tokens
     parts_later = cause == "diverged" or (cause == "new" and _computes_known_tokens(start))
     at = start.known if parts_later else start.position
     miss = Miss(cause, at, start.position, len(tokens) - start.position)
-    lead = _lead(tokens[:at])
-    ahead = _ahead(tokens[at:])
-    miss.before, miss.new = _split_at_word(lead, ahead[:_SHOWN], vocabulary)
     if fork and cause == "diverged":
-        _, miss.old = _split_at_word(lead, fork.tokens[:_SHOWN], vocabulary)
-        miss.image = _image_change(fork.tokens, ahead)
+        miss.cached_at = excerpts.around(parts.store, np.concatenate([tokens[:at], fork.tokens]), at)
+        miss.image = _image_change(_ahead(fork.tokens), _ahead(tokens[at:]))
     if at < prompt.tools_end:
         miss.role = "tools"
     elif cause != "new":
-        message = prompt.locate(vocabulary.decode(tokens[at:]))
+        message = prompt.locate(parts.vocabulary.decode(tokens[at:]))
         if message:
             miss.message = message.index
             miss.role = message.role
     return miss
-
-
-def _split_at_word(lead: Tokens, rest: Tokens, vocabulary: Vocabulary) -> tuple[str, str]:
-    """Both as text. Tokens split words and characters, so the second starts where its first word does."""
-    before = vocabulary.decode(lead)
-    cut = len(before.rstrip("\ufffd"))
-    while cut and len(before) - cut < 24 and before[cut - 1].isalnum():
-        cut -= 1
-    return before[:cut], vocabulary.decode(np.concatenate([lead, rest]))[cut:]
 
 
 def _is_edit(prompt: Prompt, known: int, fork: Fork, past: Past, continues: bool, vocabulary: Vocabulary) -> bool:
@@ -131,18 +114,20 @@ def _reply_follows(prompt: Prompt, known: int) -> bool:
 
 def _reads_as_edit(prompt: Prompt, known: int, fork: Fork, vocabulary: Vocabulary) -> bool:
     # The tools and the system text are shared by design, so they are no evidence about what follows them.
-    start = max([0, known - _SHOWN, *(prefix for prefix in prompt.prefixes if prefix <= known)])
+    start = max([0, known - SHOWN, *(prefix for prefix in prompt.prefixes if prefix <= known)])
     lead = prompt.tokens[start:known]
 
     def rest(tokens: Tokens) -> edits.Rest:
-        _, turn = _split_at_word(lead, _before_reply(tokens, prompt), vocabulary)
-        _, whole = _split_at_word(lead, tokens, vocabulary)
+        _, turn = split_at_word(lead, _before_reply(tokens, prompt), vocabulary)
+        _, whole = split_at_word(lead, tokens, vocabulary)
         return edits.Rest(turn, whole)
 
     end = len(prompt.tokens) if prompt.continued else prompt.tail
     new = _ahead(prompt.tokens[known:end])
-    old = fork.tokens[: len(new)] if prompt.continued else fork.tokens  # nothing marks where its reply began
-    shared, _ = _split_at_word(lead, lead[:0], vocabulary)
+    old = _ahead(fork.tokens)
+    if prompt.continued:  # nothing marks where its reply began
+        old = old[: len(new)]
+    shared, _ = split_at_word(lead, lead[:0], vocabulary)
     return edits.is_edit(shared, rest(old), rest(new))
 
 

@@ -8,7 +8,7 @@ from statistics import median
 
 import structlog
 
-from qmlxd.engine.protocol import DeviceError, Engine, Facts
+from qmlxd.engine.protocol import Costs, DeviceError, Engine, Facts
 from qmlxd.prompt.vocabulary import Vocabulary
 from qmlxd.scheduler.job import Job
 from qmlxd.store.store import Store
@@ -40,6 +40,15 @@ class Pace:
 
     def note_chunk(self, seconds: float) -> None:
         self._recent.append(seconds)
+
+
+@dataclass(frozen=True)
+class Records:
+    """What is known of a model once it has been loaded, and stays known when it has left memory."""
+
+    facts: Facts
+    store: Store
+    costs: Costs | None  # without them, jobs get no drafts
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 A member's *lead* is the time that it has had beyond an ideal equal split. A newcomer starts with none,
 so being idle earns nothing. One that leaves with a lead has it still when it comes back soon.
+Time is divided by a member's weight: one of weight 4 is level with the others when it has had four times as much.
 """
 
 from collections.abc import Container, Hashable
@@ -16,6 +17,7 @@ _SLICES_A_RIVAL = 3  # of lead. The more wait, the more it costs to take turns, 
 class Shares(Generic[T]):
     def __init__(self) -> None:
         self._used: dict[T, float] = {}  # in line: the oldest first, and to the back with each stretch
+        self.weights: dict[T, float] = {}
         self._clock = 0.0  # what each would have had of the ideal split
         self._ahead: dict[T, float] = {}  # members that left with a lead
         self.in_stretch: T | None = None
@@ -24,12 +26,18 @@ class Shares(Generic[T]):
     def __len__(self) -> int:
         return len(self._used)
 
-    def join(self, member: T) -> None:
+    @property
+    def total_weight(self) -> float:
+        return sum(self.weights.values())
+
+    def join(self, member: T, weight: float = 1) -> None:
+        self.weights[member] = weight
         self._used[member] = max(self._clock, self._ahead.pop(member, 0))
         self._let_none_be_ahead_of_all()
 
     def leave(self, member: T) -> None:
         self._ahead[member] = self._used.pop(member)
+        del self.weights[member]
         if member == self.in_stretch:
             self.in_stretch = None
         if self._used:
@@ -39,8 +47,8 @@ class Shares(Generic[T]):
             self._ahead = {}  # nobody is left to be ahead of
 
     def charge(self, member: T, seconds: float) -> None:
-        self._used[member] += seconds
-        self._clock += seconds / len(self._used)
+        self._used[member] += seconds / self.weights[member]
+        self._clock += seconds / self.total_weight
         self._let_none_be_ahead_of_all()
         if member == self.in_stretch:
             self._stretch_seconds += seconds

@@ -1,10 +1,10 @@
 """The one worker: it takes the job whose turn it is, and runs it until it ends or must give way.
 
-`run` is the worker's thread, and any thread may call the other public methods. `_changed` guards the queue,
-the chores, and each job's state. The live cache and every run belong to the worker's thread alone.
+There is one for each time that a model is in memory. `run` is the worker's thread, and any thread may call the other
+public methods. `_changed` is the lock of its jobs, and guards the chores too. The live cache and every run belong to
+the worker's thread alone.
 """
 
-import threading
 import time
 from collections import deque
 from collections.abc import Callable
@@ -16,10 +16,11 @@ import structlog
 
 from qmlxd.core.errors import RequestError, UserError, one_line
 from qmlxd.engine.protocol import DeviceError
-from qmlxd.scheduler.fair import FairQueue, time_slice
+from qmlxd.scheduler.fair import time_slice
 from qmlxd.scheduler.job import Job, State
+from qmlxd.scheduler.jobs import Jobs
 from qmlxd.scheduler.live import LiveCache
-from qmlxd.scheduler.parts import Parts, dispensable
+from qmlxd.scheduler.parts import Parts
 from qmlxd.scheduler.run import Run
 
 log = structlog.get_logger()
@@ -43,33 +44,17 @@ class _Chore(NamedTuple):
 
 
 class Worker:
-    def __init__(self, parts: Parts) -> None:
+    def __init__(self, parts: Parts, jobs: Jobs) -> None:
         self.pulse = parts.pulse
         self._parts = parts
         self._live = LiveCache(parts.engine)
-        self._changed = threading.Condition()
-        self._queue = FairQueue[Job]()
+        self._jobs = jobs
+        self._changed = jobs.changed
+        self._queue = jobs.queue
         self._chores: deque[_Chore] = deque()
-        self._closed: RequestError | None = None
+        self._is_leaving = False
 
     # For any thread.
-
-    def submit(self, job: Job) -> None:
-        with self._changed:
-            self._parts.ledger.opened(job.progress)
-            self._queue.add(job, job.progress.session)
-            self._changed.notify()
-            if self._closed:
-                self._stop(job, self._closed)
-
-    def stop(self, request_id: str, reason: RequestError) -> bool:
-        """End a job, and keep the prefill that it has done. Returns whether it was open."""
-        with self._changed:
-            for job in self._queue:
-                if job.id == request_id and job.state is not State.ENDED:
-                    self._stop(job, reason)
-                    return True
-        return False
 
     def call(self, task: Callable[[], T]) -> Future[T]:
         """Run a task on the worker's thread, between runs, with the live cache freed."""
@@ -77,8 +62,8 @@ class Worker:
         with self._changed:
             self._chores.append(_Chore(task, answer))
             self._changed.notify()
-            if self._closed:
-                self._refuse_chores(self._closed)
+            if self._is_leaving:
+                self._refuse_chores()
         return answer
 
     def drop_live_cache(self, session: str | None) -> None:
@@ -92,69 +77,41 @@ class Worker:
         if is_idle:
             wait([dropped], _DROP_SECONDS)
 
-    def close(self, reason: RequestError) -> None:
-        """Stop every job, and make `run` return."""
+    def leave(self) -> None:
+        """Make `run` return. The running job is paused at the end of its slice, and all stay queued."""
         with self._changed:
-            self._closed = self._closed or reason
-            for job in list(self._queue):
-                self._stop(job, reason)
-            self._refuse_chores(reason)
+            self._is_leaving = True
+            self._refuse_chores()
             self._changed.notify()
-
-    def give_up(self, reason: RequestError) -> None:
-        """The thread is dead or stuck, so the running job must be ended from here."""
-        with self._changed:
-            self.close(reason)
-            for job in self._queue:
-                self._end(job)
 
     # With the lock held.
 
-    def _stop(self, job: Job, reason: RequestError) -> None:
-        """A running job is only told: its thread sees that between two chunks or tokens."""
-        if job.state is State.ENDED:
-            return
-        job.stop_reason = job.stop_reason or reason
-        if job.state is not State.RUNNING:
-            self._end(job)
-            self._release(job)
-
-    def _end(self, job: Job) -> None:
-        if job.state is not State.ENDED:
-            job.become(State.ENDED)
-            self._parts.ledger.ended(job.progress)
-            job.emit([job.last_event()])
-
-    def _release(self, job: Job) -> None:
-        with dispensable("close a lease", job):
-            self._parts.store.close_lease(job.lease, job.reached)
-        self._queue.remove(job)
-
-    def _refuse_chores(self, reason: RequestError) -> None:
+    def _refuse_chores(self) -> None:
         while self._chores:
-            self._chores.popleft().answer.set_exception(UserError(reason.message))
+            self._chores.popleft().answer.set_exception(UserError("the model has left memory"))
 
     def _has_work(self) -> bool:
-        return bool(self._queue or self._chores or self._closed)
+        return bool(self._queue or self._chores or self._is_leaving)
 
     # On the worker's thread.
 
     def run(self) -> None:
-        """Returns when the worker is closed. Raises DeviceError."""
+        """Returns when it has been told to leave. Raises DeviceError."""
         while self._wait_for_work():
             self._do_a_chore()
             job = self._start_next_job()
             if job:
                 self._serve(job)
         self._live.drop()
+        self.pulse.busy = False
 
     def _wait_for_work(self) -> bool:
-        """Returns False once the worker is closed."""
+        """Returns False once it must leave."""
         if not self._work_comes_within(_LINGER_SECONDS):
             self._rest()
         self.pulse.busy = True
         self.pulse.beat()
-        return not self._closed
+        return not self._is_leaving
 
     def _rest(self) -> None:
         self._parts.store.hurry()
@@ -205,8 +162,8 @@ class Worker:
             if job.state is State.RUNNING and not job.stop_reason:
                 job.become(State.PAUSED)
             else:
-                self._end(job)
-                self._release(job)
+                self._jobs.end(job)
+                self._jobs.release(job)
 
     def _run(self, job: Job) -> None:
         started = time.monotonic()
@@ -228,7 +185,7 @@ class Worker:
         with self._changed:
             if job.state is State.RUNNING:
                 job.stop_reason = None  # too late to matter
-                self._end(job)
+                self._jobs.end(job)
 
     def _take_turn(self, run: Run, started: float) -> _Outcome:
         job = run.job
@@ -256,4 +213,4 @@ class Worker:
                 slice_ends = time.monotonic() + slice_seconds
 
     def _others_wait(self, job: Job) -> bool:
-        return bool(self._chores) or self._queue.next() is not job
+        return self._is_leaving or bool(self._chores) or self._queue.next() is not job

@@ -44,6 +44,7 @@ _FLAGS = {
     "text_only": ("", "leave the vision tower on disk, and swap each image for a note (off)"),
     "max_image_tokens": ("N", "scale larger images down to this many tokens (2048)"),
     "wired_limit": ("", "on a Mac, keep the model in wired memory (on)"),
+    "idle_unload": ("TIME", "give the model's memory back after this long with no request; 0 is never (1h)"),
     "stall_seconds": ("S", "exit when the engine makes no progress for this long (300)"),
 }
 # qMLX's flags that have no meaning here.
@@ -68,6 +69,7 @@ class Flags:
     launchd: bool
     needs_key: bool  # it stands in the plist of a service that has a key
     inspect: Inspection | None  # a question from `qmlxctl doctor`, in place of serving
+    own_head: bool  # with such a question: `mtp_model` is another model's
 
 
 def parse(arguments: Sequence[str]) -> Flags:
@@ -109,6 +111,7 @@ def _serve(**given: Any) -> Flags:
         launchd=given["launchd"],
         needs_key=given["needs_key"],
         inspect=given["inspect"],
+        own_head=given["own_head"],
     )
 
 
@@ -144,6 +147,7 @@ def _serve_parameters() -> list[Parameter]:
         _setting_option("config", "FILE", "a TOML file of settings (config.toml in the config folder)"),
         _hidden_switch("--launchd"),
         _hidden_switch("--needs-key"),
+        _hidden_switch("--own-head"),
         _hidden_switch("--no-mllm"),
         _hidden_option("--inspect", Inspection),
     ]

@@ -63,6 +63,10 @@ def run_dir() -> Path:
     return _folder("run", platformdirs.user_state_path("qmlxd") / "run")
 
 
+def history_file() -> Path:
+    return _folder("state", platformdirs.user_state_path("qmlxd")) / "history.sqlite"
+
+
 def start_error_file() -> Path:
     """Why the service last refused to start."""
     return run_dir() / "start-error.txt"

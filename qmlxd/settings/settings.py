@@ -7,15 +7,16 @@ import platform
 import re
 import sys
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args, get_origin
 
 import msgspec
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 from qmlxd.core.errors import UserError, printable
-from qmlxd.core.units import GiB, parse_bytes
+from qmlxd.core.units import GiB, parse_bytes, parse_duration
 from qmlxd.settings import paths
 
 APPLE_SILICON = sys.platform == "darwin" and platform.machine() == "arm64"
@@ -23,11 +24,22 @@ DEFAULT_MODEL = "mlx-community/Qwen3.5-4B-MLX-4bit" if APPLE_SILICON else "Huggi
 QMLX_VARIABLES = {"api_key": "QMLX_API_KEY", "cache_max_bytes": "QMLX_KV_CHECKPOINT_MAX_BYTES"}
 MODEL_SETTINGS = ("model", "mtp_model")  # each is a folder or a hub name
 _SWITCH_WORDS = {"on": True, "yes": True, "off": False, "no": False}
+_NEVER = ("0", "0.0", "never", "off", "no", "false")
 # Control characters, line separators, changes of writing direction, and bytes that are not UTF-8.
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 Name = Annotated[str, Meta(min_length=1)]
 Precision = Literal["native", "int8", "int4"]
+
+
+Thinking = Literal["auto", "on", "off", "low", "medium", "high"]
+
+
+class Table(Struct, frozen=True):
+    """A `[models.NAME]` table of the config file."""
+
+    name: str
+    values: dict[str, Any]  # `model`, and `default_*` settings
 
 
 class Settings(Struct, frozen=True):
@@ -44,7 +56,7 @@ class Settings(Struct, frozen=True):
     reasoning_history: Literal["keep", "template"] = "keep"
     keep_system_order: bool = True
     harness_changes: Literal["append", "recompute"] = "append"
-    default_thinking: Literal["auto", "on", "off", "low", "medium", "high"] = "auto"
+    default_thinking: Thinking = "auto"
     default_temperature: Annotated[float, Meta(ge=0, le=100)] | None = None
     default_top_p: Annotated[float, Meta(ge=0, le=1)] | None = None
     default_top_k: Annotated[int, Meta(ge=0)] | None = None
@@ -56,6 +68,8 @@ class Settings(Struct, frozen=True):
     max_image_tokens: Annotated[int, Meta(ge=4)] = 2048
     wired_limit: bool = True
     stall_seconds: Annotated[float, Meta(ge=1)] = 300
+    idle_unload: Annotated[float, Meta(ge=0)] = 3600  # seconds; 0 is never
+    models: tuple[Table, ...] = ()
 
     @property
     def cache_path(self) -> Path:
@@ -72,8 +86,18 @@ class Settings(Struct, frozen=True):
         name = self.served_model_name or self.model
         return _CONTROL.sub(lambda found: printable(found[0]), name)
 
+    def by_name(self) -> dict[str, "Settings"]:
+        """Of the default model, which comes first, and of each table. A table that takes its name is the default."""
+        named = {self.model_name: self}
+        for table in self.models:
+            chosen = replace(self, served_model_name=table.name, **table.values)
+            named[table.name] = chosen if chosen.model == self.model else replace(chosen, mtp_model=None)
+        return named
 
-_TYPES = {field.name: field.type for field in msgspec.structs.fields(Settings)}
+
+_TYPES = {field.name: field.type for field in msgspec.structs.fields(Settings) if field.name != "models"}
+_IN_A_TABLE = [name for name in _TYPES if name == "model" or name.startswith("default_")]
+MOST_MODELS = 64
 
 
 def flag_of(name: str) -> str:
@@ -125,17 +149,43 @@ def _read_toml(path: Path) -> dict[str, Any]:
 
 
 def read_file(path: Path) -> dict[str, Any]:
+    given = _read_toml(path)
+    tables = given.pop("models", {})
+    if not isinstance(tables, dict):
+        raise UserError(f"{path}: each of `models` is a table, written [models.NAME]; the default one is `model`")
+    values = _read_values(path, given, list(_TYPES), where="")
+    models = tuple(_read_tables(path, tables, prefix=""))
+    if len(models) > MOST_MODELS:
+        raise UserError(f"{path}: there are more than {MOST_MODELS} [models.NAME] tables")
+    if len({table.name for table in models}) < len(models):
+        raise UserError(f"{path}: two [models.NAME] tables have the same name")
+    return values | {"models": models} if models else values
+
+
+def _read_tables(path: Path, tables: dict[str, Any], prefix: str) -> Iterator[Table]:
+    """To TOML, `[models.qwen3.5]` is a table within a table. To its writer it is a name with a dot."""
+    for key, table in tables.items():
+        name = prefix + key
+        if not isinstance(table, dict):
+            raise UserError(f'{path}: models.{name} must be a table: [models.{name}], and below it model = "..."')
+        if not name.strip() or _CONTROL.search(name):
+            raise UserError(f"{path}: {name!r} cannot be a model's name")
+        inner = {key: value for key, value in table.items() if isinstance(value, dict)}
+        own = {key: value for key, value in table.items() if key not in inner}
+        if own or not inner:
+            yield Table(name, _read_values(path, own, _IN_A_TABLE, where=f"[models.{name}] "))
+        yield from _read_tables(path, inner, prefix=f"{name}.")
+
+
+def _read_values(path: Path, given: dict[str, Any], allowed: list[str], where: str) -> dict[str, Any]:
     values: dict[str, Any] = {}
-    for key, value in _read_toml(path).items():
+    for key, value in given.items():
         name = key.replace("-", "_")
-        if name not in _TYPES:
-            if isinstance(value, dict):
-                raise UserError(f"{path}: settings stand at the top level, not in a [{key}] table")
-            (nearest,) = difflib.get_close_matches(name.lower(), _TYPES, n=1, cutoff=0)
-            raise UserError(f"{path}: unknown setting {key!r}; the nearest known one is {nearest!r}")
+        if name not in allowed:
+            raise UserError(f"{path}: {where}{_why_unknown(key, value, allowed)}")
         if name in values:
             raise UserError(f"{path}: {name} is set twice")
-        values[name] = _convert(name, value, f"{path}: {key}")
+        values[name] = _convert(name, value, f"{path}: {where}{key}")
     # The service has another working folder than the shell, so a file's paths start at the file.
     if "cache_dir" in values:
         values["cache_dir"] = str(path.parent / values["cache_dir"])
@@ -146,8 +196,20 @@ def read_file(path: Path) -> dict[str, Any]:
     return values
 
 
+def _why_unknown(key: str, value: Any, allowed: list[str]) -> str:
+    name = key.replace("-", "_")
+    if isinstance(value, dict):
+        return f"settings stand at the top level, not in a [{key}] table; only [models.NAME] is one"
+    if name in _TYPES:
+        return f"holds only `model` and `default_*` settings; {key} stands at the top, before the first table"
+    (nearest,) = difflib.get_close_matches(name.lower(), allowed, n=1, cutoff=0)
+    return f"unknown setting {key!r}; the nearest known one is {nearest!r}"
+
+
 def _convert(name: str, value: Any, source: str) -> Any:
     try:
+        if name == "idle_unload":
+            value = str(value)  # a bare number has no unit
         if isinstance(value, str):
             value = value.strip()
             value = _from_text(name, value)
@@ -164,6 +226,8 @@ def _from_text(name: str, text: str) -> Any:
         raise ValueError("it holds a control character")
     if name == "cache_max_bytes":
         return parse_bytes(text)
+    if name == "idle_unload":
+        return 0 if text.lower() in _NEVER else parse_duration(text)
     if name == "allow_origins":
         return text.replace(",", " ").split()
     if _TYPES[name] is bool:

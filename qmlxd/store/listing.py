@@ -1,5 +1,6 @@
 """What a cache folder holds. It changes nothing, and waits for no writer and no other command."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,6 +16,7 @@ from qmlxd.store.index.recall import recall
 from qmlxd.store.index.sessions import stored_sessions
 from qmlxd.store.index.tree import Counts, Tree
 from qmlxd.store.store import Store
+from qmlxd.store.wishes import Wishes
 
 
 class IdleTree(NamedTuple):
@@ -27,6 +29,7 @@ class IdleTree(NamedTuple):
 
 def read_tree(path: Path) -> IdleTree:
     policy = Policy(Tree())
+    policy.pin(Wishes(path.parent).pinned)
     findings = scan(path)
     left_out = recall(policy, findings, policy.tree.add)
     damaged_memos = [name for name, memo in findings.memos.items() if not memo.landmarks]
@@ -34,26 +37,25 @@ def read_tree(path: Path) -> IdleTree:
     return IdleTree(policy, useful, [Sized(memo, findings.sizes[name]) for name, memo in findings.memos.items()])
 
 
-def other_trees(root: Path, active: Store | None) -> list[Path]:
+def other_trees(root: Path, active: Sequence[Store]) -> list[Path]:
     """Every tree but the daemon's own, the oldest first."""
-    return [path for path in trees_in(root) if not (active and path == active.path)]
+    return [path for path in trees_in(root) if all(path != store.path for store in active)]
 
 
-def folder_bytes(root: Path, active: Store | None) -> int:
+def folder_bytes(root: Path, active: Sequence[Store]) -> int:
     """With the checkpoints that the daemon has yet to write."""
     total = sum(sum(file_sizes(path).values()) for path in other_trees(root, active))
-    if active:
-        total += active.counts().size + active.bytes_beside_records() + sum(set_aside_files(active.path).values())
+    for store in active:
+        total += store.counts().size + store.bytes_beside_records() + sum(set_aside_files(store.path).values())
     return total
 
 
-def ls(root: Path, active: Store | None) -> Json:
+def ls(root: Path, active: Sequence[Store]) -> Json:
     trees = []
     for path in other_trees(root, active):
         policy = read_tree(path).policy
         trees.append(_tree_row(path, policy.tree.counts(), stored_sessions(policy), active=False))
-    if active:
-        trees.append(_tree_row(active.path, active.counts(), active.sessions(), active=True))
+    trees += [_tree_row(store.path, store.counts(), store.sessions(), active=True) for store in active]
     return {"folder": str(root), "bytes": folder_bytes(root, active), "trees": trees}
 
 

@@ -4,7 +4,7 @@ It runs on a thread of the admin socket, or in qmlxctl. Nothing here waits for n
 so jobs that keep running hold no command up.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -21,8 +21,8 @@ _FILES_NAMED = 5
 
 
 class Maintenance:
-    def __init__(self, folder: Folder, active: Store | None = None) -> None:
-        """`active` is the daemon's store."""
+    def __init__(self, folder: Folder, active: Sequence[Store] = ()) -> None:
+        """`active` are the daemon's stores."""
         self._folder = folder
         self._active = active
 
@@ -31,7 +31,6 @@ class Maintenance:
             "verify": self.verify,
             "prune": self.prune,
             "clear": self.clear,
-            "forget": self.forget,
         }
         return actions[action](*arguments)
 
@@ -68,16 +67,20 @@ class Maintenance:
         for path in listing.other_trees(self._folder.root, self._active):
             problems += _delete(file_sizes(path))
             remove_tree_if_empty(path)
-        if self._active:
-            problems += _delete(set_aside_files(self._active.path))
-            self._active.recount()
-            self._active.clear()
-            problems.append(self._settle(self._active))
+        for store in self._active:
+            problems += _delete(set_aside_files(store.path))
+            store.recount()
+        for store in self._active:
+            store.clear()
+        problems += map(self._settle, self._active)
         _require(*problems, failure="cannot clear the cache")
         return self._freed(before)
 
-    def forget(self, session: str) -> Json:
-        """Remove a session's text from every tree. What other sessions share with it stays."""
+    def forget(self, session: str, forget_elsewhere: Callable[[str], bool] = lambda session: False) -> Json:
+        """Remove a session's text from every tree. What other sessions share with it stays.
+
+        `forget_elsewhere` is called once the trees have let go, and says whether it knew the session.
+        """
         before = self._size()
         was_known = False
         problems: list[Unsettled | None] = []
@@ -90,8 +93,9 @@ class Maintenance:
                 problems += _delete([*forgotten.to_delete, *set_aside_files(path)])
                 if forgotten.unreadable:
                     problems.append(Unsettled("some records cannot be read", forgotten.unreadable))
-        if self._active:
-            self._active.recount()
+        for store in self._active:
+            store.recount()
+        was_known |= forget_elsewhere(session)
         _require(*problems, failure=f"cannot remove all of session {session!r}")
         if not was_known:
             raise UserError(f"no session is named {session!r}; `qmlxctl cache ls` lists them")
@@ -100,13 +104,14 @@ class Maintenance:
     def _trees(self) -> list[Path]:
         """The oldest first, and the daemon's own last."""
         others = listing.other_trees(self._folder.root, self._active)
-        return [*others, self._active.path] if self._active else others
+        return [*others, *(store.path for store in self._active)]
 
     @contextmanager
     def _open(self, path: Path) -> Iterator[Store]:
-        if self._active and path == self._active.path:
-            yield self._active
-            return
+        for store in self._active:
+            if store.path == path:
+                yield store
+                return
         with Store(TreeFolder(self._folder, path, None), Options()).opened() as store:
             if error := store.status().error:
                 raise UserError(f"cannot read {path}: {error}")
@@ -115,13 +120,12 @@ class Maintenance:
 
     def _settle(self, store: Store) -> Unsettled | None:
         problem = store.settle(_SETTLE_SECONDS)
-        if store is self._active and not problem:
+        if store in self._active and not problem:
             store.recount()
         return problem
 
     def _settle_active(self) -> None:
-        if self._active:
-            _require(self._settle(self._active))
+        _require(*map(self._settle, self._active))
 
     def _freed(self, before: int) -> Json:
         after = self._size()

@@ -4,6 +4,7 @@ Making the plan changes nothing. A dry run reports it, and a real one carries it
 """
 
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -16,7 +17,7 @@ from qmlxd.store.disk.folder import file_sizes, read_info, set_aside_files
 from qmlxd.store.disk.record import CorruptError, RecordFile
 from qmlxd.store.index.conversation import Tier
 from qmlxd.store.index.memos import Sized, freed_by_cuts
-from qmlxd.store.index.pruning import Pruning
+from qmlxd.store.index.pruning import Pruning, evict
 from qmlxd.store.index.tree import Segment
 from qmlxd.store.store import Store
 
@@ -43,26 +44,28 @@ class TreePlan:
 
 
 class Plan:
-    def __init__(self, root: Path, active: Store | None, max_bytes: int | None, older_than: float | None) -> None:
+    def __init__(self, root: Path, active: Sequence[Store], max_bytes: int | None, older_than: float | None) -> None:
         """`older_than` is in seconds. Without it, what no next turn needs goes."""
         self._root = root
         self._bytes = listing.folder_bytes(root, active)
-        drop_others = active is not None and older_than is None
+        drop_others = bool(active) and older_than is None
         plan_other = _drop_whole if drop_others else _plan_idle
         self.trees = [plan_other(path) for path in listing.other_trees(root, active)]
         self._dropped_models = [_model_of(tree.path) for tree in self.trees if not tree.pruning]
-        if active:
-            self.trees.append(_plan_active(active))
+        others = [tree.pruning for tree in self.trees if tree.pruning]
+        served = [_plan_active(store) for store in active]
+        self.trees += served
 
         self._prunings = [tree.pruning for tree in self.trees if tree.pruning]
         for pruning in self._prunings:
             if older_than is None:
-                pruning.evict(Tier.SPARE)
+                evict([pruning], Tier.SPARE)
             else:
                 pruning.drop_unused(since=time.time() - older_than)
         if max_bytes is not None:
-            for pruning in self._prunings:
-                pruning.evict(Tier.SHARED, enough=self._bytes - self.freed - max_bytes)
+            equals = [tree.pruning for tree in served if tree.pruning]
+            for group in [*([pruning] for pruning in others), equals]:
+                evict(group, Tier.SHARED, enough=self._bytes - self.freed - max_bytes)
 
     @property
     def freed(self) -> int:

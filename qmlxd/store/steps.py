@@ -118,8 +118,9 @@ class Scanned(NamedTuple):
 class Surroundings(NamedTuple):
     """What counts against the cap besides the tree's records."""
 
-    stale: dict[Path, int]  # other trees' files and set-aside records, with their sizes; the last goes first
-    trees: set[Path]  # the entries of `stale` that stand for a tree's folder
+    set_aside: dict[Path, int]  # its own such files, with their sizes; the last goes first
+    others: dict[Path, int]  # other trees' files, likewise
+    trees: set[Path]  # the entries of `others` that stand for a tree's folder
     lineages: set[str]  # of the conversations in other trees
     overhead: int  # bytes of the folder's small files
     notes_size: int

@@ -1,7 +1,7 @@
 """The facade of one tree of checkpoints. Any thread may call it.
 
-`_lock` guards everything in `index/`, and is taken nowhere else. No file is touched and no tensor is
-copied while it is held. Each group of methods says who calls it.
+`_lock` guards everything in `index/`, and is taken nowhere else. Stores that share a cap share it too.
+No file is touched and no tensor is copied while it is held. Each group of methods says who calls it.
 """
 
 import itertools
@@ -21,7 +21,7 @@ from qmlxd.core.errors import one_line
 from qmlxd.core.memo import Head, Landmark, Memo, MemoKey
 from qmlxd.core.status import CacheStatus, StoredSession
 from qmlxd.core.tensors import Sizes
-from qmlxd.core.tokens import Tokens
+from qmlxd.core.tokens import Anchor, Tokens
 from qmlxd.core.units import MiB
 from qmlxd.store import steps
 from qmlxd.store.disk import folder
@@ -29,7 +29,7 @@ from qmlxd.store.disk.reader import Reader, read_whole
 from qmlxd.store.disk.record import file_size
 from qmlxd.store.disk.scan import TreeFolder
 from qmlxd.store.disk.writer import RETRY_SECONDS, Writer
-from qmlxd.store.index import forgetting
+from qmlxd.store.index import anchors, forgetting
 from qmlxd.store.index.backlog import Backlog
 from qmlxd.store.index.conversation import Tier
 from qmlxd.store.index.eviction import Policy
@@ -58,7 +58,7 @@ class Options:
     cap: int = 0  # 0 is none
     backlog_bytes: int = 64 * MiB
     on_evict: Callable[[], None] = lambda: None
-    on_write: OnWrite = lambda is_state, size, seconds: None
+    on_write: OnWrite = lambda meta, written: None
 
 
 class Unsettled(NamedTuple):
@@ -81,14 +81,16 @@ class Forgotten(NamedTuple):
 
 
 class Store:
-    def __init__(self, tree: TreeFolder, options: Options) -> None:
-        """It is empty until `load`, and writes nothing until `run_writer`."""
+    def __init__(self, tree: TreeFolder, options: Options, beside: "Store | None" = None) -> None:
+        """It is empty until `load`, and writes nothing until `run_writer`. It shares the cap of one `beside` it."""
         self._tree = tree
         self.path = tree.path
-        self._lock = threading.Condition()
+        self._lock: threading.Condition = beside._lock if beside else threading.Condition()
+        self._space: Space = beside._space if beside else Space(options.cap, options.on_evict)
         self._backlog = Backlog(tree.path, options.backlog_bytes)
-        self._index = Index(tree.path, options.sizes, self._backlog, clock=time)
-        self._space = Space(self._index, options.cap, options.on_evict)
+        self._index = Index(tree.path, options.sizes, self._backlog, time, self._space.ticks)
+        with self._lock:
+            self._space.join(self._index)
         self._upkeep = Upkeep(self._index, self._space, tree.info is not None, options.on_write)
         self._reader = Reader(tree.path)
         self._leases: dict[LeaseId, Lease] = {}
@@ -107,8 +109,9 @@ class Store:
 
     # Its life. Whoever owns the store calls these, but never on the worker's thread.
 
-    def load(self) -> None:
+    def load(self, pinned_sessions: frozenset[str] = frozenset()) -> None:
         """Read the records' heads. If the folder cannot be read, the writer goes on trying."""
+        self.pin(pinned_sessions)
         survey = steps.Survey(known=frozenset())
         try:
             self.finished(survey, self._tree.survey(survey.known))
@@ -147,6 +150,11 @@ class Store:
         self._reader.close()
         return flushed
 
+    def leave(self) -> None:
+        """It is closed, and others go on. Its files become stale at their next `recount`."""
+        with self._changing():
+            self._space.leave(self._index)
+
     # For jobs. A lease is opened on the thread that prepares the request, and then used by the worker.
 
     def known_orders(self, lineage: str) -> list[str]:
@@ -167,6 +175,11 @@ class Store:
         """None if they have been evicted."""
         with self._lock:
             return self._index.memos.tokens_at(landmark)
+
+    def anchor(self, tokens: Tokens, start: int) -> Anchor | None:
+        """For `tokens` from `start` on, as far as the tree holds them."""
+        with self._lock:
+            return anchors.anchor_in(self._index.tree, self.path.name, tokens, start)
 
     def open_lease(self, key: Key, order: str) -> LeaseId:
         with self._lock:
@@ -349,7 +362,7 @@ class Store:
             folder=str(self.path.parent),
             bytes=space.size,
             max_bytes=space.cap,
-            queued_bytes=self._backlog.size,
+            queued_bytes=space.queued_size,
             written_today_bytes=self._upkeep.written_today,
             precision=self._tree.info.precision if self._tree.info else "",
             error=self._upkeep.error,
@@ -357,6 +370,15 @@ class Store:
             limited_by="disk" if space.disk_is_the_limit else "cap",
             warning=SPACE_WITHHELD if space.stopped_saving else None,
         )
+
+    def read(self, wanted: list[Anchor]) -> dict[Anchor, Tokens]:
+        """The tokens of those that the tree still holds."""
+        with self._lock:
+            return anchors.read(self._index.tree, wanted)
+
+    def pin(self, sessions: frozenset[str]) -> None:
+        with self._changing():
+            self._index.policy.pin(sessions)
 
     def counts(self) -> Counts:
         with self._lock:
@@ -409,14 +431,14 @@ class Store:
             records = {record.meta.id: record for record in self._index.tree.records()}
             for record_id, cut in cuts.items():
                 if record_id in records and cut.still_suits(records[record_id]):
-                    self._space.evict(records[record_id], "qmlxctl cache prune")
+                    self._space.evict(self._index, records[record_id], "qmlxctl cache prune")
                     made.add(record_id)
         return made
 
     def clear(self) -> None:
-        """Remove everything but what open requests have pinned."""
+        """Remove everything, from the stores beside it too, but what open requests have pinned."""
         with self._changing():
-            self._space.shrink(0, Tier.SHARED, "qmlxctl cache clear")
+            self._space.shrink(0, Tier.PINNED, "qmlxctl cache clear")
             self._backlog.ask_for_notes()
 
     def forget(self, session: str) -> Forgotten:
@@ -444,7 +466,7 @@ class Store:
         """Files outside the tree have been deleted."""
         surroundings = self._tree.surroundings()
         with self._lock:
-            self._space.count(surroundings)
+            self._space.count(self._index, surroundings)
 
     def _verify_record(self, record: Record) -> dict[str, str]:
         result = read_whole(self.path / record.meta.file_name)

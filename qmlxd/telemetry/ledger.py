@@ -1,4 +1,4 @@
-"""What each request cost, kept for the log, the metrics and qmlxctl.
+"""What each request cost, kept for the log, the metrics, the history and qmlxctl.
 
 The scheduler tells the ledger and never asks it. `_lock` guards every table, and each table is bounded.
 """
@@ -9,15 +9,18 @@ from collections import deque
 from dataclasses import dataclass, replace
 
 import structlog
-from cachetools import FIFOCache
+from cachetools import FIFOCache, LRUCache
 
 from qmlxd.core.progress import Progress
+from qmlxd.telemetry.chronicle import Chronicle
+from qmlxd.telemetry.history import Owner
 from qmlxd.telemetry.metrics import Metrics
 
 log = structlog.get_logger()
 INTERVAL_SECONDS = 5
 CHART_INTERVALS = 72
-_KEPT = 256
+KEPT = 256
+_OWNERS = 2048  # more than there can be open requests
 
 
 @dataclass(frozen=True)
@@ -69,22 +72,25 @@ class Snapshot:
 
 
 class Ledger:
-    def __init__(self) -> None:
+    def __init__(self, chronicle: Chronicle) -> None:
         self.metrics = Metrics()
+        self.chronicle = chronicle
         self._started = time.monotonic()
         self._lock = threading.Lock()
         self._totals = Totals()
         self._open: dict[str, Progress] = {}
-        self._recent: deque[Progress] = deque(maxlen=_KEPT)
-        self._missed: deque[Progress] = deque(maxlen=_KEPT)
-        self._noted: deque[Progress] = deque(maxlen=_KEPT)
-        self._sessions = FIFOCache[str, Totals](_KEPT)
+        self._recent: deque[Progress] = deque(maxlen=KEPT)
+        self._missed: deque[Progress] = deque(maxlen=KEPT)
+        self._noted: deque[Progress] = deque(maxlen=KEPT)
+        self._sessions = FIFOCache[str, Totals](KEPT)
+        self._owners = LRUCache[str, Owner](_OWNERS)  # by session
         self._intervals = FIFOCache[int, Interval](CHART_INTERVALS)
         self.metrics.open_requests.set_function(lambda: len(self._open))
 
     def opened(self, request: Progress) -> None:
         with self._lock:
             self._open[request.id] = request
+            self._owners[request.session] = Owner(request.client, request.model, request.session)
         if request.kept:
             kept = request.kept
             log.info("the prompt goes on from its last", id=request.id, changed=kept.changed, notes=kept.notes)
@@ -118,10 +124,21 @@ class Ledger:
             earlier = self._sessions.pop(request.session, Totals())  # so that it moves to the end
             self._sessions[request.session] = earlier.plus(request)
         self.metrics.count_request(request)
+        self.chronicle.tell(lambda history: history.add_request(request))
         _log_request(request)
 
+    async def counted(self) -> None:
+        """Returns when the requests that have ended are in the history, or after a moment."""
+        await self.chronicle.caught_up()
+
+    def wrote(self, session: str, is_state: bool, size: int, seconds: float) -> None:
+        self.metrics.count_write(is_state, size, seconds)
+        with self._lock:
+            owner = self._owners.get(session, Owner("unknown", "", ""))
+        self.chronicle.tell(lambda history: history.add_written(owner, size))
+
     def forget(self, session: str | None) -> None:
-        """Drop a session's requests, which hold bits of its text; with None, every session's."""
+        """Drop a session's requests, whose notes hold bits of its text; with None, every session's."""
         with self._lock:
             for requests in (self._recent, self._missed, self._noted):
                 kept = [request for request in requests if session not in (None, request.session)]
@@ -129,6 +146,7 @@ class Ledger:
                 requests.extend(kept)
             if session is not None:
                 self._sessions.pop(session, None)
+                self._owners.pop(session, None)
 
     def snapshot(self) -> Snapshot:
         now = _interval_now()
@@ -161,6 +179,8 @@ def _log_request(request: Progress) -> None:
         "request",
         id=request.id,
         session=request.session,
+        client=request.client,
+        model=request.model,
         finish=request.finish,
         offered=request.prompt_tokens,
         reused=request.reused,

@@ -52,6 +52,8 @@ class Metrics:
             "qmlx_kv_checkpoint_bytes", "Bytes that count against the cap", registry=self._registry
         )
         self.open_requests = Gauge("qmlx_requests_open", "Requests queued or running", registry=self._registry)
+        self.model_loads = counter("model_loads", "Times that a model's weights were brought into memory")
+        self.model_loaded = Gauge("qmlx_model_loaded", "Whether a model is in memory", registry=self._registry)
         self.ttft = histogram("ttft_seconds", "Arrival to first token", _TTFT_SECONDS)
         self.queue_seconds = histogram("queue_seconds", "Time that a request waited", _SECONDS)
         self.restore_seconds = histogram("kv_restore_seconds", "Time that a request spent restoring", _SECONDS)

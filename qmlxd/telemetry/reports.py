@@ -1,13 +1,13 @@
 """The ledger, as `qmlxctl status`, `sessions` and `why` show it."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import msgspec
 
 from qmlxd.core.errors import UserError
-from qmlxd.core.progress import Progress
+from qmlxd.core.progress import Miss, Progress
 from qmlxd.core.request import Json
 from qmlxd.core.status import Chart, RequestStatus, StoredSession, TotalsStatus
 from qmlxd.telemetry.ledger import INTERVAL_SECONDS, Snapshot, Totals
@@ -69,9 +69,28 @@ def sessions(ledger: Snapshot, stored: Mapping[str, StoredSession]) -> list[Json
     return [row(name) for name in [*reversed(served), *only_stored]]
 
 
-def why(ledger: Snapshot, request_id: str | None) -> Json:
-    """A request with its miss. By default the latest that missed, and beside it the costliest and the latest note."""
-    requests = [*ledger.missed, *ledger.noted, *ledger.recent, *ledger.open]
+def turns(ledger: Snapshot) -> list[Json]:
+    """The last requests, the oldest first."""
+    return [
+        {
+            "id": request.id,
+            "session": request.session,
+            "conversation": request.lineage,
+            "reused_tokens": request.reused,
+            "computed_tokens": request.computed,
+            "cause": request.miss.cause if request.miss else None,
+        }
+        for request in [*ledger.recent, *ledger.open]
+    ]
+
+
+def why(ledger: Snapshot, earlier: list[Progress], request_id: str | None, words_of: Callable[[Miss], Json]) -> Json:
+    """A request with its miss. By default the latest that missed, and beside it the costliest and the latest note.
+
+    `earlier` are misses from the history.
+    """
+    known = [*earlier, *ledger.missed, *ledger.noted, *ledger.recent, *ledger.open]
+    requests = list({request.id: request for request in known}.values())
     time_left = TimeLeft(ledger)
 
     def explained(request: Progress | None) -> Json:
@@ -79,7 +98,7 @@ def why(ledger: Snapshot, request_id: str | None) -> Json:
             return dict.fromkeys(("request", "miss", "kept", "not_kept"))
         return {
             "request": _request_status(request, time_left),
-            "miss": _miss_json(request),
+            "miss": _miss_json(request, words_of),
             "kept": _kept_json(request),
             "not_kept": request.not_kept,
         }
@@ -129,6 +148,8 @@ def _request_status(request: Progress, time_left: TimeLeft) -> RequestStatus:
         decode_seconds=round(request.decode_seconds, 3),
         pauses=request.pauses,
         tokens_per_pass=_share(request.generated, request.passes),
+        model=request.model,
+        client=request.client,
     )
 
 
@@ -146,10 +167,11 @@ def _totals_status(totals: Totals) -> TotalsStatus:
     )
 
 
-def _miss_json(request: Progress) -> Json | None:
+def _miss_json(request: Progress, words_of: Callable[[Miss], Json]) -> Json | None:
     if not request.miss:
         return None
-    miss: Json = msgspec.to_builtins(request.miss)
+    miss: Json = msgspec.to_builtins(request.miss) | words_of(request.miss)
+    del miss["sent_at"], miss["cached_at"]
     miss["seconds"] = round(request.prefill_seconds, 3)
     miss["tokens"] = _cost(request)
     if request.finish:

@@ -239,6 +239,6 @@ def test_the_bound_refuses_no_long_text_that_fits(local):
     raw = Request(raw=piece * 20_000)
     padded = Request([Message("user", " " * 10**6 + "Hello")])
     for request in (raw, padded):
-        count = local.service.intake.count_tokens(request)
+        count = local.service.count_tokens(request)
         assert count <= 20_000
         assert len(local.service.model.builder.build(request, count, lambda lineage: []).tokens) == count

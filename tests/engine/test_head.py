@@ -305,7 +305,7 @@ def test_a_head_gives_way_to_a_long_conversation_and_comes_back(with_head, tmp_p
 
     monkeypatch.setattr(model_module, "make_plan", tight_plan)
     with capture_logs() as logs, Local(with_head, tmp_path, max_context=8192) as service:
-        slot = service.service.model.engine._head
+        slot = service.service.engine._head
         accepted = []
         for words in (10, 900, 10, 900):
             reply = service.ask([user(prose(words) + " CUE_LONG")], max_tokens=30)

@@ -56,7 +56,7 @@ def test_clearing_a_session_takes_its_memo_though_another_shares_its_checkpoints
     stays = noted(local, "stays")
     if not is_running:
         local.unload()
-    Maintenance(local.folder, local.store if is_running else None).forget("goes")
+    Maintenance(local.folder, [local.store] if is_running else []).forget("goes")
     assert len(memo_files(local.cache)) == 1 and not its_memo.exists()
     if not is_running:
         local.load(local.service.model.builder.settings.model)
@@ -66,7 +66,7 @@ def test_clearing_a_session_takes_its_memo_though_another_shares_its_checkpoints
 @pytest.mark.parametrize("action", [["clear"], ["prune", 0], ["prune", None, 0]])
 def test_clearing_or_pruning_everything_leaves_no_memo(local, action):
     noted(local)
-    freed = Maintenance(local.folder, local.store).run(action[0], action[1:])
+    freed = Maintenance(local.folder, [local.store]).run(action[0], action[1:])
     assert not memo_files(local.cache) and freed["bytes"] == 0
 
 

@@ -22,7 +22,7 @@ LARGE = (800, 640)  # 500 tokens, so that a chunk ends inside it
 
 def forget_all_but_the_disk(service):
     service.settle()
-    service.service.worker.call(service.service.model.engine.release).result()
+    service.service.worker.call(service.service.engine.release).result()
 
 
 def test_each_image_of_a_conversation_goes_through_the_tower_once(local, cold):
@@ -52,7 +52,7 @@ def test_another_image_never_hits_and_the_miss_says_so(local, second, change, te
 
     first = ask([filled(BLUE)])
     reply = ask(second)
-    miss = reply.progress.miss
+    miss = local.why(reply)
     assert (first.text, reply.text) == (DONE, text)
     assert (miss.cause, miss.image, miss.message) == ("diverged", change, 1)
     assert "Which colour" in miss.old
@@ -83,7 +83,7 @@ def test_a_hang_up_inside_an_image_keeps_its_first_part(model, tmp_path, cold):
     messages = [showing(saved(blotched(LARGE)), "CUE_DONE")]
     with Local(model, tmp_path, make_engine=HangsUp) as service:
         worker = service.service.worker
-        service.service.model.engine.hang_up = lambda: service.service.cancel(next(iter(worker._queue)).id)
+        service.service.engine.hang_up = lambda: service.service.cancel(next(iter(worker._queue)).id)
         with pytest.raises(RequestError, match="cancelled"):
             service.ask(messages)
         forget_all_but_the_disk(service)
@@ -132,7 +132,7 @@ def test_a_lookup_drafts_no_token_of_an_image():
 
 
 def test_the_tower_is_read_when_an_image_needs_it_and_streamed_when_memory_is_short(local):
-    engine = local.service.model.engine
+    engine = local.service.engine
     local.ask([user("CUE_DONE")])
     assert not engine._eye._read
     roomy = local.ask([showing(saved(blotched((300, 200))))])

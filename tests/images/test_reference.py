@@ -17,7 +17,7 @@ from qmlxd.engine import model as engine_model
 from qmlxd.engine import positions, tower
 from qmlxd.engine.engine import MlxEngine
 from qmlxd.engine.tower_files import is_the_towers
-from qmlxd.scheduler.drafts.drafter import Drafter
+from qmlxd.scheduler.intake import Intake
 from qmlxd.settings.settings import Settings
 from tests.images.pictures import blotched, saved, showing
 from tests.scheduler.test_wire import SEEING, WireEngine
@@ -71,7 +71,7 @@ def test_logprobs_are_transformers_in_small_chunks(reference, tokens, tmp_path, 
 def test_images_cross_the_wire(random_model, tmp_path):
     with Local(random_model, tmp_path, make_engine=WireEngine) as service:
         check(service, OWN[2])
-        assert service.service.model.engine.used >= SEEING
+        assert service.service.engine.used >= SEEING
 
 
 def test_drafts_and_a_window_follow_the_images_positions(random_model, tmp_path, monkeypatch):
@@ -79,15 +79,11 @@ def test_drafts_and_a_window_follow_the_images_positions(random_model, tmp_path,
     with Local(random_model, tmp_path / "plain", speculation="off") as service:
         plain = service.ask(OWN[3]["messages"], **long)
     with Local(random_model, tmp_path / "drafted", attention_window=1000) as service:
-        service.service.model.engine._network.splits_attention = True
-        monkeypatch.setattr(service.service.intake, "_drafter", predicting(service.service.intake, plain.ids[-24:]))
+        service.service.engine._network.splits_attention = True
+        monkeypatch.setattr(Intake, "_prediction", lambda *_: np.uint32(plain.ids[-24:]))
         drafted = service.ask(OWN[3]["messages"], **long)
     assert drafted.progress.drafts["lookup"].accepted > 10
     assert distance(plain, drafted) < 1e-3
-
-
-def predicting(intake, tokens):
-    return lambda request, prompt: Drafter(intake._costs, intake._facts, len(prompt.tokens), np.uint32(tokens))
 
 
 def rewritten(source, folder, change):

@@ -129,7 +129,7 @@ def test_a_fault_in_the_cache_is_logged_and_the_request_goes_on(local, monkeypat
     assert any(line["event"].startswith(says) for line in logs)
     assert distance(reply, local.ask(messages)) < 1e-3
     local.settle()
-    assert not local.service.model.engine._caches
+    assert not local.service.engine._caches
     assert not local.index.pinned
 
 
@@ -147,7 +147,7 @@ def test_a_runtime_error_that_is_not_the_devices_fails_one_request(local, monkey
         with pytest.raises(RequestError, match="internal error: out of order") as failure:
             local.ask([user("CUE_DONE")])
     assert failure.value.status == 500
-    assert not local.service.model.engine._caches
+    assert not local.service.engine._caches
     assert local.ask([user("CUE_DONE")]).text == "All done."
 
 
@@ -217,4 +217,4 @@ def test_the_workers_thread_frees_every_cache_and_opens_no_file_of_a_store(local
     assert {"reader", "writer"} <= set(opened)
     assert "worker" not in opened
     assert freed_on == {"worker_0"}
-    assert not local.service.model.engine._caches
+    assert not local.service.engine._caches

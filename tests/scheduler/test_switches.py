@@ -76,7 +76,7 @@ def test_buffers_full_of_nan_reach_neither_logits_nor_checkpoints(model, tmp_pat
         stored = tensors(service)
     with Local(folder, tmp_path / "reused", Littering, kv_precision=precision) as service:
         reused = take_turns(service, between=lambda: service.store.flush(60))
-        littered = service.service.model.engine.littered
+        littered = service.service.engine.littered
         assert len(littered) >= 5
         assert len(set(littered[-5:])) == 1, "the buffers were not the same ones"
         assert tensors(service) == stored
@@ -234,7 +234,7 @@ def test_the_live_cache_outlasts_the_writes_and_goes_after_a_long_idleness(local
     assert turn_after(lambda: not local.store.status().queued_bytes).progress.loads == 0
     monkeypatch.setattr("qmlxd.scheduler.worker._LIVE_SECONDS", 1)
     wait_until(lambda: not local.service.worker.pulse.busy)
-    after_long = turn_after(lambda: not local.service.worker.pulse.busy and not local.service.model.engine._caches)
+    after_long = turn_after(lambda: not local.service.worker.pulse.busy and not local.service.engine._caches)
     assert (after_long.progress.loads, after_long.computed < 40) == (1, True)
 
 

@@ -27,7 +27,7 @@ OWN_WAYS = {
 @pytest.mark.parametrize("way", OWN_WAYS)
 def test_a_conversation_that_shares_an_opening_and_goes_its_own_way_is_new(local, way, session):
     local.ask(OWN_WAYS[way](2), session)
-    miss = local.ask(OWN_WAYS[way](3), session).progress.miss
+    miss = local.why(local.ask(OWN_WAYS[way](3), session))
     assert (miss.cause, miss.old) == ("new", None)
     assert miss.position > 300
 
@@ -47,7 +47,7 @@ EDITS = {
 def test_a_first_turn_that_differs_and_agrees_again_has_diverged(local, edit):
     old, new, rest = EDITS[edit]
     local.ask([user(f"{OPENING}. {old} {rest}".strip())], "first")
-    miss = local.ask([user(f"{OPENING}. {new} {rest}".strip())], "second").progress.miss
+    miss = local.why(local.ask([user(f"{OPENING}. {new} {rest}".strip())], "second"))
     old_word, new_word = next((a, b) for a, b in zip(old.split(), new.split(), strict=False) if a != b)
     assert (miss.cause, miss.message) == ("diverged", 0)
     assert old_word[:4] in miss.old

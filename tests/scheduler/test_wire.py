@@ -84,7 +84,7 @@ JOBS = [
 
 def test_every_command_crosses_the_wire_and_no_reply_changes(model, tmp_path, cold, monkeypatch):
     with Local(model, tmp_path, make_engine=WireEngine) as service:
-        wire = service.service.model.engine
+        wire = service.service.engine
         with monkeypatch.context() as patch:
             patch.setattr("qmlxd.scheduler.worker.time_slice", lambda *costs: 0.01)
             together = [each.wait() for each in [service.submit(messages, **fields) for messages, fields in JOBS]]

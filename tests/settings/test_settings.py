@@ -18,9 +18,9 @@ def load(tmp_path, text, given=None, encoding="utf-8", **environ):
 def test_the_example_names_every_setting_and_each_has_a_flag(tmp_path):
     text = (ROOT / "config/example.toml").read_text()
     assert load(tmp_path, text) == settings.Settings()
-    assert load(tmp_path, re.sub(r"(?m)^#(?=\w)", "", text)).cache_max_bytes == 100 * GiB
+    assert load(tmp_path, re.sub(r"(?m)^#(?=[\w[])", "", text)).cache_max_bytes == 100 * GiB
     names = set(settings.Settings.__struct_fields__)
-    assert set(settings.read_file(tmp_path / "config.toml")) == names == set(flags.parse(["serve"]).settings)
+    assert set(settings.read_file(tmp_path / "config.toml")) == names == {*flags.parse(["serve"]).settings, "models"}
 
 
 def test_the_122b_profile_loads():

@@ -13,7 +13,7 @@ import pytest
 
 from qmlxd.api.responses_memory import Memory
 from qmlxd.core.errors import UserError
-from qmlxd.daemon.admin import Admin
+from qmlxd.daemon.care import Care
 from qmlxd.store.disk.folder import Folder
 from qmlxd.store.maintenance import Maintenance
 from tests.store.disks import READING_CALLS, before_each, fill_the_disk, refuse
@@ -51,7 +51,7 @@ def maintenance(request, tmp_path):
     save_two_sessions(tmp_path)
     with closing(Folder(tmp_path)) as folder, ExitStack() as stack:
         is_running = request.param == "daemon running"
-        yield Maintenance(folder, stack.enter_context(new_store(folder).opened()) if is_running else None)
+        yield Maintenance(folder, [stack.enter_context(new_store(folder).opened())] if is_running else [])
 
 
 def fail_to_forget(maintenance):
@@ -109,7 +109,7 @@ def test_clearing_again_reaches_the_records_below_one_that_cannot_be_read(tmp_pa
     refuse(monkeypatch, ["open"], min(files_that_hold(tmp_path, 1)).name)
     monkeypatch.setattr("qmlxd.store.store._IDLE_SECONDS", PATIENCE)  # no scan of its own comes between
     with closing(Folder(tmp_path)) as folder, new_store(folder).opened() as store:
-        maintenance = Maintenance(folder, store)
+        maintenance = Maintenance(folder, [store])
         with pytest.MonkeyPatch.context() as disk:
             WRITE_ERRORS["no deleting"](disk)
             assert secret in fail_to_forget(maintenance)
@@ -183,7 +183,7 @@ def test_verifying_while_the_volume_is_away_sets_nothing_aside(tmp_path):
         folder._mount_point = cache  # as if it were a volume of its own
         cache.rename(tmp_path / "away")
         with pytest.raises((UserError, OSError)):
-            Maintenance(folder, store).verify()
+            Maintenance(folder, [store]).verify()
         (tmp_path / "away").rename(cache)
         wait_until(lambda: not store.status().error and store.flush(PATIENCE))
         assert files(cache, "*") == records
@@ -295,7 +295,7 @@ def test_a_disk_that_is_slow_to_wake_does_not_cost_the_tree(model, tmp_path, mon
 
 def test_a_session_that_the_disk_cannot_clear_leaves_no_text_in_memory(local):
     local.ask([user("my password " + prose(50))], "alice")
-    admin = Admin(local.lifecycle, local.folder, local.ledger, Memory())
+    admin = Care(local.lifecycle, local.ledger, Memory())
     assert admin.why()["miss"]
     with patch.object(Maintenance, "run", side_effect=UserError("the disk")), pytest.raises(UserError):
         admin.cache("forget", ["alice"])

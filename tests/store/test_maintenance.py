@@ -9,7 +9,7 @@ import pytest
 
 from qmlxd.api.responses_memory import Memory
 from qmlxd.core.units import GiB, parse_duration
-from qmlxd.daemon.admin import Admin
+from qmlxd.daemon.care import Care
 from qmlxd.store import prune
 from qmlxd.store.disk.folder import Folder
 from qmlxd.store.index.conversation import Tier
@@ -63,7 +63,7 @@ def test_a_dry_run_changes_nothing_and_says_what_the_real_one_does(
         converse(service, "old", 2)
         days_ago(0)
         converse(service, "new", 3, turns=3)
-        active = service.store if running else None
+        active = [service.store] if running else []
         if not running:
             stack.close()
             service.folder = Folder(tmp_path)
@@ -96,7 +96,7 @@ def test_older_than_goes_by_a_conversations_last_request(model, tmp_path, days_a
         if restart:
             stack.close()
             service = stack.enter_context(Local(model, tmp_path))
-        maintenance = Maintenance(service.folder, service.store)
+        maintenance = Maintenance(service.folder, [service.store])
         assert maintenance.prune(older_than=11 * DAY)["freed_bytes"] == 0
         assert maintenance.prune(older_than=7 * DAY)["sessions_made_cold"] == ["old"]
         warm = {name: service.ask(messages, name).computed <= TAIL for name, messages in prompts.items()}
@@ -105,7 +105,7 @@ def test_older_than_goes_by_a_conversations_last_request(model, tmp_path, days_a
 
 def test_what_a_request_came_to_need_since_the_plan_is_kept(local):
     messages = converse(local, "mine", 1, turns=1)
-    plan = prune.Plan(local.cache, local.store, 0, None)
+    plan = prune.Plan(local.cache, [local.store], 0, None)
     local.ask(messages, "mine")
     plan.trees[0].make_cuts(local.store)
     local.settle()
@@ -165,7 +165,7 @@ def test_the_flags_work_with_the_daemon_running_and_stopped(model, tmp_path):
 
 
 def admin_of(service):
-    return Admin(service.lifecycle, service.folder, service.ledger, Memory())
+    return Care(service.lifecycle, service.ledger, Memory())
 
 
 @pytest.mark.parametrize(("action", "arguments"), [("ls", []), ("verify", []), ("prune", [None]), ("forget", ["done"])])

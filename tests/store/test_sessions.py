@@ -50,7 +50,7 @@ def lose_the_turn_state(service, chat):
 
 
 def prune_what_is_needless(service, chat):
-    Maintenance(service.folder, service.store).prune()
+    Maintenance(service.folder, [service.store]).prune()
 
 
 def ask_for_a_title(service, chat):
@@ -78,7 +78,7 @@ def cut_a_segment(service, chat):
 
 def prune_to_the_shared_prefix(service, chat):
     Chat("other", 50).turns(service, 1)
-    Maintenance(service.folder, service.store).prune(max_bytes=150_000)
+    Maintenance(service.folder, [service.store]).prune(max_bytes=150_000)
 
 
 def outgrow_the_cap(service, chat):
@@ -208,7 +208,7 @@ def test_the_eviction_of_a_conversation_that_others_have_overtaken_is_logged(loc
     local.settle()
     assert "slow" not in {each.key.session for each in local.index.policy.live}
     with capture_logs() as logs:
-        Maintenance(local.folder, local.store).prune(max_bytes=1000)
+        Maintenance(local.folder, [local.store]).prune(max_bytes=1000)
     assert [session for session, _ in evictions(logs)].count("slow") == 1
     assert chat.said_and_true(local) == (False, False)
 

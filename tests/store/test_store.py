@@ -102,7 +102,7 @@ def test_a_shared_prefix_still_outlives_the_leaves_after_a_restart(tmp_path):
         for session, tokens in leaves.items():
             save(store, tokens, session)
     with closing(Folder(tmp_path)) as folder, new_store(folder).opened() as store:
-        Maintenance(folder, store).prune(max_bytes=store.size - 1)
+        Maintenance(folder, [store]).prune(max_bytes=store.size - 1)
         assert sorted(restore(store, tokens) for tokens in leaves.values()) == [2, 42]
 
 
@@ -113,5 +113,5 @@ def test_of_two_idle_conversations_the_one_that_saves_less_per_byte_goes_first(t
         save(store, long, "long")
         save(store, text(20), "short")
     with closing(Folder(tmp_path)) as folder, new_store(folder).opened() as store:
-        Maintenance(folder, store).prune(max_bytes=store.size - 1)
+        Maintenance(folder, [store]).prune(max_bytes=store.size - 1)
         assert (restore(store, long), restore(store, text(20))) == (400, 0)

@@ -54,7 +54,7 @@ def running(ledger):
     ],
 )
 def test_the_time_left_counts_the_other_jobs_share(others, seconds):
-    ledger = Ledger()
+    ledger = Ledger(chronicle=None)
     running(ledger)
     for n, (session, tokens, cached) in enumerate(others):
         ledger.opened(Progress(str(n), session, tokens, 5, max_tokens=1, cached_on_arrival=cached))
@@ -63,7 +63,7 @@ def test_the_time_left_counts_the_other_jobs_share(others, seconds):
 
 
 def test_a_reply_in_progress_counts_as_far_as_its_limit():
-    ledger = Ledger()
+    ledger = Ledger(chronicle=None)
     running(ledger)
     reply = Progress("reply", "a", 100, 5, max_tokens=500, position=100, reused=100, phase="paused")
     reply.generated = 400

@@ -25,6 +25,7 @@ TREE_FILE = "tree.json"
 TURNS_FILE = "turns.json"
 WEIGHTS_FILE = "weights.json"
 COSTS_FILE = "costs.json"
+WISHES_FILE = "sessions.json"
 TEMPORARY = ".tmp"
 SET_ASIDE = ".bad"
 PAUSES = (0.05, 0.25)  # seconds before the second and the third try of a read
@@ -171,10 +172,10 @@ class Folder:
         os.close(self._lock_file)
 
     def choose_tree(self, identity: str, agrees: Callable[[list[list[float]]], bool]) -> Path:
-        """The tree of this identity whose probe agrees with today's numerics, or the path for a new one."""
+        """The newest tree of this identity whose probe agrees with today's numerics, or the path for a new one."""
         prefix = f"tree-{identity}-"
         candidates = [path for path in _entries(self.root) if path.name.startswith(prefix)]
-        for tree in candidates:
+        for tree in sorted(candidates, key=modified, reverse=True):
             info = _wait_for_info(tree)
             if info and info.format == FORMAT and agrees(info.probe):
                 return tree

@@ -52,11 +52,13 @@ class TreeFolder:
             lineages.update(NamedRecord.of(path.name).lineage for path in files)
             stale[tree] = sum(map(folder.size_of, [tree, tree / folder.TREE_FILE, tree / folder.TURNS_FILE]))
             stale |= _oldest_first(files)
-        stale |= _oldest_first(folder.set_aside_files(self.path))
+        set_aside = _oldest_first(folder.set_aside_files(self.path))
         root = self._cache.root
-        small_files = [self.path / folder.TREE_FILE, root / folder.WEIGHTS_FILE, root / folder.COSTS_FILE]
+        small_files = [root / name for name in (folder.WEIGHTS_FILE, folder.COSTS_FILE, folder.WISHES_FILE)]
+        small_files.append(self.path / folder.TREE_FILE)
         overhead = _DIRECTORY_BYTES + sum(map(folder.size_of, small_files))
-        return Surroundings(stale, set(others), lineages, overhead, folder.size_of(self.path / folder.TURNS_FILE))
+        notes_size = folder.size_of(self.path / folder.TURNS_FILE)
+        return Surroundings(set_aside, stale, set(others), lineages, overhead, notes_size)
 
 
 def scan(tree: Path) -> Findings:

@@ -22,6 +22,7 @@ class Tier(IntEnum):
     EXTRA = 3  # states that a live conversation can lose at a small cost
     LIVE = 4  # a live conversation's next-turn checkpoint
     SHARED = 5  # a prefix of several conversations, while anything hangs below it
+    PINNED = 6  # where the next turn of a pinned session starts
 
 
 class Digest(NamedTuple):
@@ -52,11 +53,15 @@ class Conversation:
     tokens: int = 0  # of its last turn
     landings: set[str] = field(default_factory=set)  # the ids of the states that hold all of its last turn
     prefilling: bool = False  # a request has restored from them, and is on its way to new ones
+    pinned: bool = False
 
     @property
     def served(self) -> bool:
         """Since the store opened."""
         return self.open > 0 or self.tick is not None
+
+    def protects(self, state: State) -> bool:
+        return self.pinned and (self.states[state] == Tier.LIVE or state.meta.id in self.landings)
 
     def landing_states(self) -> list[State]:
         """Where its next turn can start without computing the last one again. With none, it is cold."""

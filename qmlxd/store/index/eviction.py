@@ -11,7 +11,7 @@ Idle records wait in a heap and live ones are scanned, so a choice costs no more
 import heapq
 import itertools
 import math
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from cachetools import FIFOCache
@@ -26,6 +26,7 @@ _DECAY_REQUESTS = 30
 _REMEMBERED = 1024  # conversations whose states are all gone, for their rhythm and for miss reports
 _FIRST_PERIOD = 8  # requests, until some conversation has come back
 _LONGEST_TYPICAL_GAP = 64
+_PINNED_LATEST = 4  # of a pinned session's conversations, beside its longest: titles and sub-agents share its name
 
 
 class Rank(NamedTuple):
@@ -41,27 +42,36 @@ class _Filed(NamedTuple):
     record: Record
 
 
-class _Choice(NamedTuple):
+class Choice(NamedTuple):
     rank: Rank
     record: Record
 
 
+@dataclass
+class Ticks:
+    """The count of requests. Trees that share a cap share it, so that their ranks can be compared."""
+
+    count: int = 0
+
+
 class Policy:
-    def __init__(self, tree: Tree) -> None:
+    def __init__(self, tree: Tree, ticks: Ticks | None = None) -> None:
         self.tree = tree
+        self._ticks = ticks or Ticks()
+        self.pinned_sessions = frozenset[str]()
+        self._pinned: set[Conversation] = set()
         self.conversations: dict[Key, Conversation] = {}
         self.live: dict[Conversation, None] = {}
         self._holders: dict[State, set[Conversation]] = {}
         self._emptied = FIFOCache[Key, None](_REMEMBERED)
         self._heap: list[_Filed] = []
         self._serial = itertools.count()
-        self._tick = 0
         self._typical_period: float | None = None
 
     def copy(self) -> "Policy":
         """One that makes the same choices, on a tree of its own."""
         tree, twins = self.tree.copy()
-        copy = Policy(tree)
+        copy = Policy(tree, replace(self._ticks))
         for key, conversation in self.conversations.items():
             copy.conversations[key] = replace(conversation, states={}, landings=set(conversation.landings))
             for state, tier in conversation.states.items():
@@ -72,7 +82,7 @@ class Policy:
         copy._heap = [filed._replace(record=twins[filed.record]) for filed in self._heap if not filed.record.gone]
         heapq.heapify(copy._heap)
         copy._serial = itertools.count(next(self._serial))
-        copy._tick = self._tick
+        copy.pin(self.pinned_sessions)
         copy._typical_period = self._typical_period
         return copy
 
@@ -82,21 +92,42 @@ class Policy:
         return self.conversations[key]
 
     def arrive(self, key: Key) -> Conversation:
-        self._tick += 1
+        self._ticks.count += 1
         conversation = self.conversation(key)
         if conversation.tick is not None and not conversation.open:
-            gap = self._tick - conversation.tick
+            gap = self._ticks.count - conversation.tick
             conversation.period = _blend(conversation.period, gap)
             self._typical_period = _blend(self._typical_period, min(gap, _LONGEST_TYPICAL_GAP))
         conversation.open += 1
         self.live[conversation] = None
+        self._review_pins_of(conversation)
         return conversation
 
     def leave(self, conversation: Conversation, now: float) -> None:
         conversation.open -= 1
-        conversation.tick = self._tick
+        conversation.tick = self._ticks.count
         conversation.seen = now
+        self._review_pins_of(conversation)
         self.expire(now)
+
+    def pin(self, sessions: frozenset[str]) -> None:
+        """Call it again when conversations have been recalled from disk."""
+        self.pinned_sessions = sessions
+        by_session: dict[str, list[Conversation]] = {}
+        for conversation in self.conversations.values():
+            if conversation.key.session in sessions and (conversation.states or conversation.open):
+                by_session.setdefault(conversation.key.session, []).append(conversation)
+        before = self._pinned
+        self._pinned = {each for conversations in by_session.values() for each in _worth_a_pin(conversations)}
+        for conversation in before | self._pinned:
+            conversation.pinned = conversation in self._pinned
+        for conversation in before - self._pinned:
+            for state in conversation.states:
+                self.file(state)
+
+    def protected_states(self) -> list[State]:
+        """By their sessions' pins."""
+        return [state for each in self._pinned for state in each.states if each.protects(state)]
 
     def expire(self, now: float) -> None:
         """Move overdue conversations' states to the idle tier."""
@@ -134,13 +165,13 @@ class Policy:
         return self._holders.get(state, set())
 
     def touch(self, state: State, now: float) -> None:
-        state.used = now / _DECAY_SECONDS + self._tick / _DECAY_REQUESTS
+        state.used = now / _DECAY_SECONDS + self._ticks.count / _DECAY_REQUESTS
         state.last_used = now
 
     def used_since(self, state: State, time: float) -> bool:
         if state.pins or state.last_used >= time:
             return True
-        return any(each.open or each.seen >= time for each in self.holders(state))
+        return any(each.open or each.pinned or each.seen >= time for each in self.holders(state))
 
     def cold_without(self, state: State, now: float) -> list[Conversation]:
         """The conversations of the last hour whose next turn depends on this state alone.
@@ -184,20 +215,29 @@ class Policy:
 
     def victim(self, highest: Tier) -> Record | None:
         """The record to evict next, from no higher tier than `highest`."""
+        choice = self.choice(highest)
+        return choice.record if choice else None
+
+    def choice(self, highest: Tier) -> Choice | None:
+        """The same, with its rank."""
         top = self._top()
         choices = [top] if top else []
         nothing_is_idle = top is None or top.rank.tier > Tier.IDLE
         if nothing_is_idle and highest > Tier.IDLE:
             choices += self._held_by_the_live()
         choices = [choice for choice in choices if choice.rank.tier <= highest]
-        if not choices:
-            return None
-        return min(choices, key=lambda choice: (choice.rank, -choice.record.meta.end)).record
+        return min(choices, key=lambda choice: (choice.rank, -choice.record.meta.end), default=None)
+
+    def _review_pins_of(self, conversation: Conversation) -> None:
+        if conversation.key.session in self.pinned_sessions:
+            self.pin(self.pinned_sessions)
 
     def _rank_of_state(self, state: State) -> Rank:
+        holders = self.holders(state)
+        if self._pinned and any(each.protects(state) for each in holders):
+            return Rank(Tier.PINNED, state.used)
         if state.shared and state.covered():
             return Rank(Tier.SHARED, state.used)
-        holders = self.holders(state)
         live = [each for each in holders if each in self.live]
         if live:
             tier = Tier.LIVE if state.shared else max(each.states[state] for each in live)
@@ -206,11 +246,11 @@ class Policy:
         worth = state.used + math.log(_saved_per_byte(state, spare))
         return Rank(Tier.SPARE if spare else Tier.IDLE, worth)
 
-    def _held_by_the_live(self) -> list[_Choice]:
+    def _held_by_the_live(self) -> list[Choice]:
         ranked = [(self.rank(state), state) for conversation in self.live for state in conversation.states]
-        return [_Choice(rank, state) for rank, state in ranked if rank]
+        return [Choice(rank, state) for rank, state in ranked if rank]
 
-    def _top(self) -> _Choice | None:
+    def _top(self) -> Choice | None:
         """The lowest record in the heap, once the entries above it are brought up to date."""
         while self._heap:
             filed = self._heap[0]
@@ -220,7 +260,7 @@ class Policy:
             elif rank > filed.rank:
                 heapq.heapreplace(self._heap, _Filed(rank, next(self._serial), filed.record))
             else:
-                return _Choice(rank, filed.record)
+                return Choice(rank, filed.record)
         return None
 
     def _compact_heap(self) -> None:
@@ -230,7 +270,7 @@ class Policy:
         heapq.heapify(self._heap)
 
     def _age(self, conversation: Conversation) -> int:
-        return self._tick - (conversation.tick or 0)
+        return self._ticks.count - (conversation.tick or 0)
 
     def _period(self, conversation: Conversation) -> float:
         return conversation.period or self._typical_period or _FIRST_PERIOD
@@ -260,6 +300,11 @@ class Policy:
             if key in self.conversations and self._is_empty(self.conversations[key]):
                 del self.conversations[key]
         self._emptied[conversation.key] = None
+
+
+def _worth_a_pin(conversations: list[Conversation]) -> list[Conversation]:
+    latest = heapq.nlargest(_PINNED_LATEST, conversations, key=lambda each: (each.open > 0, each.seen))
+    return [*latest, max(conversations, key=lambda each: each.tokens)]
 
 
 def _blend(mean: float | None, value: float) -> float:

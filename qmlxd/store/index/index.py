@@ -11,7 +11,8 @@ from msgspec.structs import replace
 from qmlxd.core.tensors import Sizes
 from qmlxd.store import steps
 from qmlxd.store.index.backlog import Backlog
-from qmlxd.store.index.eviction import Policy, longest_stub
+from qmlxd.store.index.conversation import Tier
+from qmlxd.store.index.eviction import Policy, Ticks, longest_stub
 from qmlxd.store.index.memos import Memos
 from qmlxd.store.index.tree import Record, Segment, State, Tree
 from qmlxd.store.meta import Meta, Payload
@@ -56,17 +57,19 @@ class StaleFiles:
 
 
 class Index:
-    def __init__(self, path: Path, sizes: Sizes, backlog: Backlog, clock: Clock) -> None:
+    def __init__(self, path: Path, sizes: Sizes, backlog: Backlog, clock: Clock, ticks: Ticks) -> None:
         self.path = path
         self.sizes = sizes
         self.token_bytes = sizes.token + _TOKEN_ID_BYTES
         self.backlog = backlog
         self.clock = clock
         self.tree = Tree()
-        self.policy = Policy(self.tree)
+        self.policy = Policy(self.tree, ticks)
         self.memos = Memos(backlog)
         self.pinned: set[Record] = set()
-        self.stale = StaleFiles({})
+        self.stale = StaleFiles({})  # of its own folder
+        self.overhead = 0  # bytes of small files, and of room for a rewrite
+        self.notes_size = 0
         self.strays: dict[str, Stray] = {}  # by name
         self.lost: dict[str, Loss] = {}  # by lineage
         self.suspects: set[str] = set()  # ids of segments whose checkpoint has proved wrong
@@ -138,9 +141,11 @@ class Index:
             self.pinned.remove(record)
         self.policy.file(record)
 
-    def pinned_size(self) -> int:
-        """Bytes that no save can free: pinned records, the KV above them, and shared prefixes on the way."""
-        pinned = [record for record in self.pinned if not record.gone]
+    def pinned_size(self, highest: Tier) -> int:
+        """Bytes that no save of this tier can free: what is pinned, the KV above it, and shared prefixes on the way."""
+        pinned = {record: max(record.pins) for record in self.pinned if not record.gone}
+        if highest < Tier.PINNED:
+            pinned |= {state: state.position for state in self.policy.protected_states()}
         states = {record for record in pinned if isinstance(record, State)}
         size = 0
         for segment, end in _needed_by(pinned).items():
@@ -166,11 +171,11 @@ class Index:
                 del self._orders[meta.lineage]
 
 
-def _needed_by(pinned: list[Record]) -> dict[Segment, int]:
+def _needed_by(pinned: dict[Record, int]) -> dict[Segment, int]:
     """The segments on the way to these records, and up to where each is needed."""
     ends: dict[Segment, int] = {}
-    for record in pinned:
+    for record, position in pinned.items():
         lowest = record if isinstance(record, Segment) else record.parent
-        for segment, end in lowest.path_up(max(record.pins)):
+        for segment, end in lowest.path_up(position):
             ends[segment] = max(end, ends.get(segment, 0))
     return ends

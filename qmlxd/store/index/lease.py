@@ -113,7 +113,7 @@ class Lease:
     def reach(self) -> int:
         """The longest prefix that the cache could keep, given what is pinned."""
         sizes = self._sizes
-        room = self._space.limit - self._index.pinned_size() - sizes.state - 8 * sizes.header
+        room = self._space.limit - self._space.pinned_size(self._displaces("turn")) - sizes.state - 8 * sizes.header
         token_bytes = self._index.token_bytes + 2 * sizes.header / SEGMENT_TOKENS
         return self._pins.position + int(room / token_bytes)
 
@@ -129,12 +129,12 @@ class Lease:
 
         missing = self._missing_kv(match.length, tokens, kind)
         if kind and not state:
-            missing.append(Missing(kind, len(tokens), len(tokens), self._sizes.state, _DISPLACES[kind]))
+            missing.append(Missing(kind, len(tokens), len(tokens), self._sizes.state, self._displaces(kind)))
         size = sum(map(self._most_bytes, missing))
-        if not self._space.could_hold(size):
+        if not self._space.could_hold(size, self._displaces("turn")):
             return Saved.NO_ROOM
         # A reply's KV is useless without its state, so it is saved whole or not at all.
-        if kind == "reply" and not self._space.make_room(size, _DISPLACES[kind]):
+        if kind == "reply" and not self._space.make_room(size, self._displaces(kind)):
             return Saved.NO_ROOM
         return missing
 
@@ -205,6 +205,11 @@ class Lease:
             return match.state_at(len(tokens))
         return next(filter(self._is_ours_alone, path), None)
 
+    def _displaces(self, kind: StateKind) -> Tier:
+        """A pinned session may push out what pins protect, or a cache that is full of them could never follow it."""
+        tier = _DISPLACES[kind]
+        return Tier.PINNED if tier == Tier.LIVE and self.turn.conversation.pinned else tier
+
     def _is_ours_alone(self, segment: Segment) -> bool:
         records = [segment, *self._index.tree.records(segment)]
         states = [record for record in records if isinstance(record, State)]
@@ -226,7 +231,7 @@ class Lease:
             first_private = start + int(np.count_nonzero(tokens[start:] < PRIVATE))
             cuts = sorted({*cuts, first_private})
         # A prompt's KV is on the way to its turn's checkpoint.
-        displaces = _DISPLACES["reply" if kind == "reply" else "turn"]
+        displaces = self._displaces("reply" if kind == "reply" else "turn")
         token_bytes = self._sizes.token
         return [Missing("segment", at, until, (until - at) * token_bytes, displaces) for at, until in pairwise(cuts)]
 

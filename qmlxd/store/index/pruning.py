@@ -25,7 +25,7 @@ class Cut(NamedTuple):
 
 class Pruning:
     def __init__(self, copy: Policy, size_when_cut: Callable[[Segment, int], int]) -> None:
-        self._policy = copy
+        self.policy = copy
         self._size_when_cut = size_when_cut
         self._warm_before = self._warm_sessions()
         self.cuts: dict[str, Cut] = {}  # by record id, children before parents
@@ -33,30 +33,21 @@ class Pruning:
     def sessions_made_cold(self) -> set[str]:
         return self._warm_before - self._warm_sessions()
 
-    def evict(self, highest: Tier, enough: float = float("inf")) -> None:
-        """Take what the cap would take next, until `enough` bytes more are freed."""
-        goal = self._policy.tree.size - enough
-        while self._policy.tree.size > goal:
-            victim = self._policy.victim(highest)
-            if victim is None:
-                return
-            self._take(victim)
-
     def drop_unused(self, since: float) -> None:
         """Take what no request has used since then. Whatever lies above something newer stays."""
-        for segment in self._policy.tree.segments_from_the_leaves():
-            used = [state for state in segment.states.values() if self._policy.used_since(state, since)]
+        for segment in self.policy.tree.segments_from_the_leaves():
+            used = [state for state in segment.states.values() if self.policy.used_since(state, since)]
             ends = [*segment.pins, *(place.start for place in segment.children), *(state.position for state in used)]
             if segment.meta.created >= since:
                 ends.append(segment.meta.end)
             needed = max(ends, default=0)
             for state in [state for state in segment.states.values() if state.position > needed]:
-                self._take(state)
+                self.take(state)
             if needed <= longest_stub(segment):
-                self._take(segment)
+                self.take(segment)
 
-    def _take(self, record: Record) -> None:
-        tree = self._policy.tree
+    def take(self, record: Record) -> None:
+        tree = self.policy.tree
         before = tree.size
         end = 0
         if isinstance(record, Segment) and record.needed_until():
@@ -65,7 +56,7 @@ class Pruning:
             record.tokens = record.tokens[: end - record.meta.start]
             record.meta = replace(record.meta, end=end)
         else:
-            self._policy.remove(record)
+            self.policy.remove(record)
         freed = before - tree.size
         if earlier := self.cuts.pop(record.meta.id, None):
             freed += earlier.freed
@@ -73,4 +64,19 @@ class Pruning:
         self.cuts[record.meta.id] = Cut(end, freed, last_used)
 
     def _warm_sessions(self) -> set[str]:
-        return {session for session, row in stored_sessions(self._policy).items() if row.warm}
+        return {session for session, row in stored_sessions(self.policy).items() if row.warm}
+
+
+def evict(equals: list[Pruning], highest: Tier, enough: float = float("inf")) -> None:
+    """Take what a cap that these trees share would take next, until `enough` bytes more are freed."""
+
+    def size() -> int:
+        return sum(each.policy.tree.size for each in equals)
+
+    goal = size() - enough
+    while size() > goal:
+        choices = {each: choice for each in equals if (choice := each.policy.choice(highest))}
+        if not choices:
+            return
+        lowest = min(choices, key=lambda each: choices[each].rank)
+        lowest.take(choices[lowest].record)

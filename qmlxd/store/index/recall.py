@@ -31,6 +31,7 @@ def recall(policy: Policy, findings: Findings, adopt: Callable[[Record], None]) 
             policy.file(record)
         damaged = {NamedRecord.of(name).lineage for name in findings.corrupt + left_out.orphans}
         _recall_turns(policy, findings.notes, damaged)
+        policy.pin(policy.pinned_sessions)
     return left_out
 
 

@@ -1,4 +1,7 @@
-"""Keeps a tree within its cap and within the disk's room, by evicting what the policy names."""
+"""Keeps the served trees within their cap and the disk's room, by evicting what their policies name.
+
+They share both as equals: the record that ranks lowest goes, whichever model's it is.
+"""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -8,6 +11,7 @@ import structlog
 from qmlxd.core.units import KiB, format_bytes
 from qmlxd.store import steps
 from qmlxd.store.index.conversation import Tier
+from qmlxd.store.index.eviction import Ticks
 from qmlxd.store.index.index import Index, StaleFiles
 from qmlxd.store.index.room import UNLIMITED, Deleting, Room
 from qmlxd.store.index.tree import Record, Segment, State
@@ -20,51 +24,74 @@ SPACE_WITHHELD = (
 
 
 class Space:
-    def __init__(self, index: Index, cap: int, on_evict: Callable[[], None]) -> None:
+    def __init__(self, cap: int, on_evict: Callable[[], None]) -> None:
         """A cap of 0 is none."""
-        self._index = index
         self.cap = cap
         self._on_evict = on_evict
+        self.indexes: tuple[Index, ...] = ()  # replaced whole, since the sizes are read without a lock
+        self.ticks = Ticks()
         self.room = Room()
         self.headroom = 8 * KiB + cap // 256  # for the temporary file of a rewrite
-        self.notes_size = 0
         self.stopped_saving = False  # because the space that was freed does not come back
-        self._overhead = 0
-        self._other_trees: set[Path] = set()
+        self._foreign = StaleFiles({})  # of the trees that nobody serves
+        self._foreign_trees: set[Path] = set()
         self._warned_of_disk = False
+
+    def join(self, index: Index) -> None:
+        """Its files stop being foreign at its first survey."""
+        self.indexes += (index,)
+
+    def leave(self, index: Index) -> None:
+        self.indexes = tuple(each for each in self.indexes if each is not index)
 
     @property
     def size(self) -> int:
         """Bytes that count against the cap: written, queued and stale."""
-        return self._index.tree.size + self._index.memos.size + self._index.stale.size
+        return self._foreign.size + sum(each.tree.size + each.memos.size + each.stale.size for each in self.indexes)
+
+    @property
+    def queued_size(self) -> int:
+        return sum(index.backlog.size for index in self.indexes)
+
+    @property
+    def has_chores(self) -> bool:
+        """Then the disk still holds files that no longer count."""
+        return any(index.backlog.chores for index in self.indexes)
 
     @property
     def limit(self) -> int:
         """The size above which records are evicted."""
-        by_cap = self.cap - self._overhead - self.notes_size if self.cap else UNLIMITED
+        beside_records = sum(index.overhead + index.notes_size for index in self.indexes)
+        by_cap = self.cap - beside_records if self.cap else UNLIMITED
         return min(by_cap, self.room.evict_above)
 
     @property
     def disk_is_the_limit(self) -> bool:
         return self.room.limit < (self.cap or UNLIMITED)
 
-    def count(self, surroundings: steps.Surroundings) -> None:
-        index = self._index
+    def count(self, index: Index, surroundings: steps.Surroundings) -> None:
+        """What has been found around this index's records."""
+        served = {each.path for each in self.indexes}
         strays = {index.path / name: stray.size for name, stray in index.strays.items()}
-        index.stale = StaleFiles(strays | surroundings.stale)
+        index.stale = StaleFiles(strays | surroundings.set_aside)
+        others = surroundings.others.items()
+        self._foreign = StaleFiles({path: size for path, size in others if served.isdisjoint((path, path.parent))})
+        self._foreign_trees = surroundings.trees
         for lineage in surroundings.lineages:
             index.lost.setdefault(lineage, "other model")
-        self._other_trees = surroundings.trees
-        self._overhead = surroundings.overhead + self.headroom
-        self.notes_size = surroundings.notes_size
+        index.overhead = surroundings.overhead + self.headroom
+        index.notes_size = surroundings.notes_size
+
+    def pinned_size(self, highest: Tier) -> int:
+        return sum(index.pinned_size(highest) for index in self.indexes)
 
     def has_room_for_a_copy(self, size: int) -> bool:
         """For the temporary file that replaces one of this size."""
         return not self.cap or size <= self.headroom + max(self.limit - self.size, 0)
 
-    def could_hold(self, size: int) -> bool:
+    def could_hold(self, size: int, highest: Tier) -> bool:
         """Whether evicting could make room for `size` more bytes."""
-        if self.size + size > self.limit and self._index.pinned_size() + size > self.limit:
+        if self.size + size > self.limit and self.pinned_size(highest) + size > self.limit:
             return False
         return self._disk_admits(size)
 
@@ -77,30 +104,27 @@ class Space:
 
     def shrink(self, size: int, highest: Tier, reason: str) -> bool:
         """Evict down to `size` bytes. False if what may go is not enough."""
-        self._index.policy.expire(self._index.clock.time())
+        for index in self.indexes:
+            index.policy.expire(index.clock.time())
         while self.size > size:
-            if self._index.stale:
-                self._evict_stale()
-            elif victim := self._index.policy.victim(highest):
-                self.evict(victim, reason)
-            else:
+            if not (self._evict_stale() or self._evict_lowest(highest, reason)):
                 return False
         return True
 
-    def evict(self, record: Record, reason: str) -> None:
+    def evict(self, index: Index, record: Record, reason: str) -> None:
         """Remove a record, or the end of a segment that nothing needs."""
         if isinstance(record, State):
-            self._log_who_turns_cold(record, reason)
+            _log_who_turns_cold(index, record, reason)
         if isinstance(record, Segment) and record.needed_until():
-            self._index.rewrite(record, record.needed_until(), record.meta.session)
+            index.rewrite(record, record.needed_until(), record.meta.session)
         else:
-            self._index.remove(record)
+            index.remove(record)
         self._on_evict()
 
     def measure(self, free: int) -> None:
         """Take note of the disk's free space. Call it only while no deletion is pending."""
-        stored = self.size - self._index.backlog.size
-        self.room.measure(free, stored, self._index.clock.monotonic())
+        stored = self.size - self.queued_size
+        self.room.measure(free, stored, self.indexes[0].clock.monotonic())
         room = format_bytes(self.room.limit)
         if self.room.limit < (self.cap or self.size) and not self._warned_of_disk:
             self._warned_of_disk = True
@@ -124,20 +148,36 @@ class Space:
             advice = "free some disk space, or run `tmutil deletelocalsnapshots /`"
             log.warning(SPACE_WITHHELD, kept=format_bytes(self.size), advice=advice)
 
-    def _evict_stale(self) -> None:
-        path = self._index.stale.pop()
-        if path in self._other_trees:
-            self._index.backlog.ask(steps.RemoveTree(path))
+    def _evict_stale(self) -> bool:
+        """Returns whether there was any. Set-aside records go first."""
+        index = next((each for each in self.indexes if each.stale), self.indexes[0])
+        stale = index.stale or self._foreign
+        if not stale:
+            return False
+        path = stale.pop()
+        if path in self._foreign_trees:
+            index.backlog.ask(steps.RemoveTree(path))
         else:
-            self._index.strays.pop(path.name, None)
-            self._index.backlog.ask(steps.Delete(path))
+            index.strays.pop(path.name, None)
+            index.backlog.ask(steps.Delete(path))
         self._on_evict()
+        return True
 
-    def _log_who_turns_cold(self, state: State, reason: str) -> None:
-        for conversation in self._index.policy.cold_without(state, self._index.clock.time()):
-            log.info(
-                "evicted a live conversation's checkpoint; its next turn will be cold",
-                session=conversation.key.session,
-                tokens=state.position,
-                reason=reason,
-            )
+    def _evict_lowest(self, highest: Tier, reason: str) -> bool:
+        """Returns whether any could go."""
+        choices = {index: choice for index in self.indexes if (choice := index.policy.choice(highest))}
+        if not choices:
+            return False
+        index = min(choices, key=lambda each: choices[each].rank)
+        self.evict(index, choices[index].record, reason)
+        return True
+
+
+def _log_who_turns_cold(index: Index, state: State, reason: str) -> None:
+    for conversation in index.policy.cold_without(state, index.clock.time()):
+        log.info(
+            "evicted a live conversation's checkpoint; its next turn will be cold",
+            session=conversation.key.session,
+            tokens=state.position,
+            reason=reason,
+        )

@@ -16,14 +16,14 @@ from qmlxd.store.index.index import Index, Stray
 from qmlxd.store.index.memos import Sized
 from qmlxd.store.index.recall import recall, take_notes
 from qmlxd.store.index.space import Space
-from qmlxd.store.index.tree import Record, State
-from qmlxd.store.meta import NamedRecord
+from qmlxd.store.index.tree import Record
+from qmlxd.store.meta import Meta, NamedRecord
 from qmlxd.store.steps import Answer, Step
 
 log = structlog.get_logger()
 _LONGEST_SURVEY_GAP_SECONDS = 300
 
-OnWrite = Callable[[bool, int, float], None]  # whether it is a state, its size, and the seconds that it took
+OnWrite = Callable[[Meta, steps.Written], None]
 
 
 class Upkeep:
@@ -63,6 +63,8 @@ class Upkeep:
             return self.survey()
         if self._backlog.chores:
             return self._step_for(self._backlog.begin_chore())
+        if self._space.has_chores:  # another tree has yet to make the room that a write counts on
+            return None
         record = self._backlog.due(self._index.clock.monotonic())
         if self._needs_measure or (record and not self._just_measured):
             return steps.Measure(may_evict=True)
@@ -90,7 +92,7 @@ class Upkeep:
                 self._backlog.outdated.pop(path.name, None)
                 self._space.room.deleted(size, gained)
             case steps.WriteNotes(), steps.Written(size):
-                self._space.notes_size = size
+                self._index.notes_size = size
             case steps.Measure(may_evict), steps.FreeSpace(free):
                 self._measured(free, may_evict)
             case steps.Survey(), steps.Surveyed() as surveyed:
@@ -143,7 +145,7 @@ class Upkeep:
         self._backlog.end_write(self._record, step.payload)
         self._written_that_day = self.written_today + written.size
         self._day = self._today()
-        self._on_write(isinstance(self._record, State), written.size, written.seconds)
+        self._on_write(self._record.meta, written)
         self._recover()
 
     def _reread(self, answer: steps.Remade | steps.Damaged) -> None:
@@ -158,12 +160,12 @@ class Upkeep:
             self._backlog.replace(record, answer.payload)
 
     def _measured(self, free: int, may_evict: bool) -> None:
-        if self._backlog.chores:  # the bytes that they delete are in neither figure
+        if self._space.has_chores:  # the bytes that they delete are in neither figure
             return
         if self._serving:
             self._space.measure(free)
         if self._serving and may_evict:
-            self._space.make_room(0, Tier.SHARED)
+            self._space.make_room(0, Tier.PINNED)
         if may_evict:
             self._needs_measure = False
             self._just_measured = True
@@ -191,7 +193,7 @@ class Upkeep:
         index.strays = {each.meta.file_name: Stray(each.size, each.meta.session) for each in left_out.waiting}
         index.strays |= {name: Stray(findings.sizes[name], None) for name in findings.unreadable}
         if self._serving:
-            self._space.count(surveyed.surroundings)
+            self._space.count(index, surveyed.surroundings)
         self._note_damage(findings, left_out.orphans)
         self._note_unreadable(findings.unreadable)
         self._needs_measure = True

@@ -1,0 +1,70 @@
+// The running job, the queue and the cache.
+
+import { bar, describe, meter } from "./charts.js";
+import { cancel } from "./daemon.js";
+import { bytes, count, duration, element, quiet, redraw, theirs } from "./dom.js";
+
+const MOST_JOBS = 12;
+const PHASES = { restore: "Restoring", prefill: "Reading the prompt", decode: "Replying", queued: "Queued", paused: "Paused" };
+
+export function showActivity(status) {
+  redraw("now", [status.running, ...status.queue].filter(Boolean), jobs);
+  redraw("cache", status.cache, cache);
+}
+
+// What /v1/status has, in the shape of the owner's status.
+export function fromPublicStatus({ requests, cache = {} }) {
+  const queue = requests.map((request) => ({
+    id: request.request_id,
+    phase: request.phase === "generation" ? "decode" : request.phase,
+    age_seconds: request.elapsed_s,
+    prompt_tokens: request.prompt_tokens,
+    reused_tokens: request.cached_tokens,
+    computed_tokens: Math.max(Math.round(request.progress * request.prompt_tokens) - request.cached_tokens, 0),
+    generated_tokens: request.completion_tokens,
+  }));
+  return { queue, cache };
+}
+
+function jobs(open) {
+  if (!open.length) return quiet("Idle. No request is open.");
+  const more = open.length - MOST_JOBS;
+  return [element("ul", {}, open.slice(0, MOST_JOBS).map(job)), more > 0 && quiet(`And ${count(more)} more.`)];
+}
+
+function job(request) {
+  const figures = [
+    `${describe(request)} of ${count(request.prompt_tokens)}`,
+    request.generated_tokens && `${count(request.generated_tokens)} generated`,
+    request.seconds_left && `about ${duration(request.seconds_left)} to its first token`,
+    `${duration(request.age_seconds)} old`,
+  ];
+  const whose = [request.client && `${request.client}, `, theirs(request.session ?? request.id)];
+  // Not at the click, which is lost if the list is drawn anew between the press and the release.
+  const stop = () => cancel(request.id).catch(() => {}); // it may have just ended
+  const button = { id: `cancel-${request.id}`, onpointerdown: (event) => event.button || stop(), onclick: stop };
+  return element(
+    "li",
+    {},
+    element(
+      "div",
+      { className: "row" },
+      element("span", {}, element("strong", {}, PHASES[request.phase]), " for ", whose),
+      element("button", button, "Cancel"),
+    ),
+    bar(request, request.prompt_tokens, figures[0]),
+    quiet(figures.filter(Boolean).join("; ")),
+  );
+}
+
+function cache(status) {
+  const size = status.bytes ?? 0;
+  const limit = status.limit_bytes || status.max_bytes;
+  const use = limit ? `${bytes(size)} of ${bytes(limit)}` : `${bytes(size)}, with no cap`;
+  const problem = status.error ?? status.warning;
+  return [
+    element("p", {}, use, status.limited_by === "disk" && ", which is all that the disk has room for"),
+    limit && meter(size, limit, use),
+    problem && element("p", { className: "problem" }, problem),
+  ];
+}

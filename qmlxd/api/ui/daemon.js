@@ -1,0 +1,69 @@
+// Asking the daemon. The owner has a token from `qmlxctl ui`; anybody else has at most the API key.
+
+const TOKEN = "qmlxd-token";
+const KEY = "qmlxd-key";
+const ANSWER_MILLISECONDS = 10_000;
+
+export class Refusal extends Error {
+  constructor(status, message) {
+    super(message);
+    this.status = status;
+  }
+}
+
+export const isOwner = () => sessionStorage.getItem(TOKEN) !== null;
+export const hasKey = () => sessionStorage.getItem(KEY) !== null;
+
+// A header holds bytes, and the daemon compares them as UTF-8.
+export function useKey(key) {
+  sessionStorage.setItem(KEY, String.fromCharCode(...new TextEncoder().encode(key.trim())));
+}
+
+export async function send(path, { headers = {}, ...options } = {}) {
+  const credentials = {};
+  if (isOwner()) credentials["x-qmlxd-token"] = sessionStorage.getItem(TOKEN);
+  if (hasKey()) credentials["x-api-key"] = sessionStorage.getItem(KEY);
+  const response = await fetch(path, { ...options, headers: { ...credentials, ...headers } });
+  if (!response.ok) {
+    const body = await response.json().catch(() => ({}));
+    throw new Refusal(response.status, body.error?.message ?? `the daemon answered ${response.status}`);
+  }
+  return response;
+}
+
+export async function ask(path, options = {}) {
+  const response = await send(path, { signal: AbortSignal.timeout(ANSWER_MILLISECONDS), ...options });
+  return response.json();
+}
+
+// It is 503 while the daemon starts or stops, and says which.
+export async function health() {
+  const response = await fetch("/health", { signal: AbortSignal.timeout(ANSWER_MILLISECONDS) });
+  return response.json();
+}
+
+// A POST, since only that makes a browser name the page's origin.
+export async function report(name, query = {}) {
+  try {
+    return await ask(`/ui/api/${name}?${new URLSearchParams(query)}`, { method: "POST" });
+  } catch (error) {
+    if (error.status === 403) sessionStorage.removeItem(TOKEN);
+    throw error;
+  }
+}
+
+// Trades the link's token for the page's own, and takes it out of the address. False if the link is too old.
+export async function enter() {
+  const link = new URLSearchParams(location.hash.slice(1)).get("token");
+  if (!link) return true;
+  history.replaceState(null, "", location.pathname);
+  try {
+    const { token } = await ask("/ui/api/enter", { method: "POST", headers: { "x-qmlxd-token": link } });
+    sessionStorage.setItem(TOKEN, token);
+    return true;
+  } catch {
+    return false;
+  }
+}
+
+export const cancel = (id) => ask(`/v1/requests/${encodeURIComponent(id)}/cancel`, { method: "POST" });

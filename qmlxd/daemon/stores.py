@@ -1,0 +1,116 @@
+"""The stores of the configured models. Each stays open, with its writer, whether or not its model is in memory.
+
+Opening and closing run on the event loop. Any thread may read `open` and `wishes`.
+"""
+
+from functools import partial
+from pathlib import Path
+
+import anyio
+import xxhash
+
+from qmlxd.core.threads import off_the_loop
+from qmlxd.daemon.tasks import Task, Tasks
+from qmlxd.engine import probe
+from qmlxd.engine.protocol import Facts, Probe
+from qmlxd.settings.settings import Settings
+from qmlxd.store.disk.folder import Folder, TreeInfo, is_there, read_info
+from qmlxd.store.disk.record import FORMAT
+from qmlxd.store.disk.scan import TreeFolder
+from qmlxd.store.meta import Meta
+from qmlxd.store.steps import Written
+from qmlxd.store.store import Options, Store
+from qmlxd.store.wishes import Wishes
+from qmlxd.telemetry.ledger import Ledger
+
+_FLUSH_SECONDS = 20  # with a chunk's time, this stays under launchd's ExitTimeOut
+
+
+class Stores:
+    def __init__(self, tasks: Tasks, folder: Folder, ledger: Ledger) -> None:
+        self.folder = folder
+        self.wishes = Wishes(folder.root)
+        self.open: tuple[Store, ...] = ()
+        self._tasks = tasks
+        self._ledger = ledger
+        self._writers: dict[Store, Task] = {}
+        self._opening = anyio.Lock()
+        ledger.metrics.cache_bytes.set_function(lambda: self.open[0].size if self.open else 0)
+
+    async def likely(self, settings: Settings, facts: Facts, weights: list[str]) -> Store | None:
+        """The newest tree of these weights, if there is one. Only loading them shows whether it can serve."""
+        async with self._opening:
+            tree = await off_the_loop(self._choose, settings, facts, weights, None)
+            info = await off_the_loop(read_info, tree)
+            return await self._store_of(tree, info, settings, facts) if info else None
+
+    async def proven(self, settings: Settings, facts: Facts, weights: list[str], probed: Probe) -> Store:
+        """The tree whose numerics agree with the loaded model's, or a new one."""
+        async with self._opening:
+            tree = await off_the_loop(self._choose, settings, facts, weights, probed)
+            info = TreeInfo(FORMAT, settings.model, settings.kv_precision, probed)
+            return await self._store_of(tree, info, settings, facts)
+
+    async def retire(self, store: Store) -> None:
+        """No model will use it, so its files are the first to go."""
+        await self._close(store)
+        self.open = tuple(each for each in self.open if each is not store)
+        store.leave()
+        for other in self.open[:1]:
+            await off_the_loop(other.recount)
+
+    async def flush(self, store: Store) -> None:
+        await off_the_loop(store.flush, _FLUSH_SECONDS)
+
+    async def close(self) -> bool:
+        """Returns whether everything is on disk. One store's chores hold another's writes up, so none closes early."""
+        with anyio.move_on_after(_FLUSH_SECONDS):
+            for store in self.open:
+                if not self._writers[store].died:
+                    await self.flush(store)
+        flushed = [await self._close(store, seconds=0) for store in self.open]
+        self.open = ()
+        return all(flushed)
+
+    def follow_pins(self) -> None:
+        for store in self.open:
+            store.pin(self.wishes.pinned)
+
+    async def _close(self, store: Store, seconds: float = _FLUSH_SECONDS) -> bool:
+        flushed = await anyio.to_thread.run_sync(store.close, seconds)
+        await self._writers[store].stop()
+        return flushed
+
+    def _choose(self, settings: Settings, facts: Facts, weights: list[str], probed: Probe | None) -> Path:
+        """`weights` are the model's fingerprints. A new tree gets the first."""
+
+        def agrees(earlier: Probe) -> bool:
+            return probed is None or probe.agree(earlier, probed, facts.dtype)
+
+        def tree_of(fingerprint: str) -> Path:
+            identity = f"{FORMAT} {fingerprint} {facts.dtype} {settings.kv_precision}"
+            return self.folder.choose_tree(xxhash.xxh3_64_hexdigest(identity.encode()), agrees)
+
+        trees = [tree_of(fingerprint) for fingerprint in dict.fromkeys(weights)]
+        return next(filter(is_there, trees), trees[0])
+
+    async def _store_of(self, tree: Path, info: TreeInfo, settings: Settings, facts: Facts) -> Store:
+        """Two folders may hold the same weights. They share a tree, and so a store."""
+        for store in self.open:
+            if store.path == tree:
+                return store
+        options = Options(
+            sizes=facts.sizes,
+            cap=settings.cache_max_bytes,
+            backlog_bytes=facts.plan.queue_bytes,
+            on_evict=self._ledger.metrics.evictions.inc,
+            on_write=self._note_write,
+        )
+        store = Store(TreeFolder(self.folder, tree, info), options, beside=next(iter(self.open), None))
+        await off_the_loop(partial(store.load, self.wishes.pinned))
+        self._writers[store] = self._tasks.start("the checkpoint writer", store.run_writer)
+        self.open += (store,)
+        return store
+
+    def _note_write(self, meta: Meta, written: Written) -> None:
+        self._ledger.wrote(meta.session, meta.kind != "segment", written.size, written.seconds)

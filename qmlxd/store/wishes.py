@@ -1,0 +1,65 @@
+"""What the operator has asked for each session: a pin, or a priority. It is kept in the cache folder.
+
+Any thread may read one. Changes are made one at a time, by whoever holds the folder.
+"""
+
+from pathlib import Path
+
+import msgspec
+import structlog
+from msgspec import Struct
+from msgspec.structs import replace
+
+from qmlxd.core.errors import UserError, one_line
+from qmlxd.core.status import Priority
+from qmlxd.store.disk import folder
+
+log = structlog.get_logger()
+MOST_SESSIONS = 1024
+
+
+class Wish(Struct, frozen=True, omit_defaults=True):
+    pinned: bool = False
+    priority: Priority = "normal"
+
+
+class Wishes:
+    def __init__(self, root: Path) -> None:
+        self._file = root / folder.WISHES_FILE
+        self.by_session = self._read()  # replaced whole, and never changed
+
+    @property
+    def pinned(self) -> frozenset[str]:
+        return frozenset(session for session, wish in self.by_session.items() if wish.pinned)
+
+    def of(self, session: str) -> Wish:
+        return self.by_session.get(session, Wish())
+
+    def change(self, session: str, **fields: object) -> None:
+        self._put(session, replace(self.of(session), **fields))
+
+    def forget(self, session: str) -> bool:
+        """Returns whether it had any."""
+        had_one = session in self.by_session
+        if had_one:
+            self._put(session, Wish())
+        return had_one
+
+    def _put(self, session: str, wish: Wish) -> None:
+        wishes = {name: each for name, each in (self.by_session | {session: wish}).items() if each != Wish()}
+        if len(wishes) > MOST_SESSIONS:
+            raise UserError(f"at most {MOST_SESSIONS:,} sessions can have a pin or a priority")
+        temporary = folder.with_ending(self._file, folder.TEMPORARY)
+        with open(temporary, "wb", opener=folder.private) as file:
+            file.write(msgspec.json.encode(wishes))
+        temporary.replace(self._file)
+        self.by_session = wishes
+
+    def _read(self) -> dict[str, Wish]:
+        try:
+            return msgspec.json.decode(folder.patiently(self._file.read_bytes), type=dict[str, Wish])
+        except (FileNotFoundError, NotADirectoryError):
+            return {}
+        except (OSError, ValueError, RecursionError) as error:
+            log.warning("cannot read the sessions' pins and priorities; going on without", error=one_line(error))
+            return {}

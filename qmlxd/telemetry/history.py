@@ -1,0 +1,281 @@
+"""What the daemon has done, kept across restarts in SQLite. It holds figures, positions and causes, and no text.
+
+One thread at a time may use a `History`. Nothing that it does raises: a fault is logged, and reads give nothing.
+docs/store-format.md gives its tables.
+"""
+
+import sqlite3
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from datetime import date
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+import msgspec
+import structlog
+from msgspec import structs
+
+from qmlxd.core.errors import one_line
+from qmlxd.core.progress import Progress
+from qmlxd.core.tokens import Anchor
+
+log = structlog.get_logger()
+T = TypeVar("T")
+VERSION = 1
+MOST_DAY_ROWS = 20_000
+MOST_CONVERSATIONS = 4096
+MOST_MISSES = 1000  # of the latest, and as many of the costliest
+_TIDY_EVERY = 200  # changes
+_TIMED_TOKENS = 256  # a shorter prefill is mostly overhead, and says little of a long one's speed
+_BUSY_SECONDS = 2  # that another daemon may hold the file
+_SUMS = (
+    "requests",
+    "unfinished",
+    "reused",
+    "computed",
+    "generated",
+    "written_bytes",
+    "restore_seconds",
+    "prefill_seconds",
+    "timed_tokens",
+    "timed_seconds",
+)
+_SCHEMA = f"""
+BEGIN IMMEDIATE;
+CREATE TABLE IF NOT EXISTS days (
+    day TEXT, client TEXT, model TEXT, session TEXT,
+    {", ".join(f"{name} NUMERIC NOT NULL DEFAULT 0" for name in _SUMS)},
+    PRIMARY KEY (day, client, model, session));
+CREATE TABLE IF NOT EXISTS conversations (
+    session TEXT, lineage TEXT, client TEXT, model TEXT, seen REAL, tokens INTEGER, first_words_at TEXT,
+    PRIMARY KEY (session, lineage));
+CREATE TABLE IF NOT EXISTS misses (
+    id TEXT PRIMARY KEY, cache TEXT, session TEXT, arrived REAL, seconds REAL, request TEXT);
+PRAGMA user_version = {VERSION};
+COMMIT;
+"""
+
+
+class Owner(NamedTuple):
+    """Whose figures they are."""
+
+    client: str
+    model: str
+    session: str
+
+
+class Conversation(NamedTuple):
+    owner: Owner
+    seen: float  # Unix time
+    tokens: int
+    first_words_at: Anchor | None
+
+
+class _NewerError(Exception):
+    pass
+
+
+class History:
+    def __init__(self, file: Path, cache: Path | None = None) -> None:
+        """All of a user's daemons share the file. A miss belongs to the one with this `cache` folder."""
+        self.error: str | None = None  # of the last use
+        self._file = file
+        self._cache = ascii(str(cache))
+        self._database: sqlite3.Connection | None = None
+        self._changes = 0
+
+    def close(self) -> None:
+        if self._database:
+            with suppress(sqlite3.Error):
+                self._database.close()
+        self._database = None
+
+    def add_request(self, request: Progress) -> None:
+        """Only a reply that was whole came with a usage, so only its tokens count."""
+        owner = Owner(request.client, request.model, request.session)
+        computed = request.prompt_tokens - request.reused
+        sums: dict[str, float] = {"unfinished": 1}
+        if request.is_whole:
+            sums = {"requests": 1, "reused": request.reused, "computed": computed, "generated": request.generated}
+            sums |= {"restore_seconds": request.restore_seconds, "prefill_seconds": request.prefill_seconds}
+            if computed >= _TIMED_TOKENS:
+                sums |= {"timed_tokens": computed, "timed_seconds": request.prefill_seconds}
+
+        def add(database: sqlite3.Connection) -> None:
+            _add_to_day(database, date.today().isoformat(), owner, sums)
+            _note_conversation(database, owner, request)
+            if request.miss:
+                row = (request.id, self._cache, request.session, _unix_time(request.arrived), request.prefill_seconds)
+                database.execute(
+                    "INSERT OR REPLACE INTO misses VALUES (?, ?, ?, ?, ?, ?)", (*row, _without_text(request))
+                )
+
+        self._change(add)
+
+    def add_written(self, owner: Owner, size: int) -> None:
+        self._change(lambda database: _add_to_day(database, date.today().isoformat(), owner, {"written_bytes": size}))
+
+    def forget(self, session: str) -> bool:
+        """Returns whether it had any rows. Their bytes leave the file too."""
+
+        def delete(database: sqlite3.Connection) -> int:
+            tables = ("days", "conversations", "misses")
+            return sum(
+                database.execute(f"DELETE FROM {each} WHERE session = ?", (session,)).rowcount for each in tables
+            )
+
+        had_rows = bool(session and self._use(delete))
+        if not self.error:
+            self._use(lambda database: database.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall())
+            _set_aside_name(self._file).unlink(missing_ok=True)  # nobody knows what that holds
+        return had_rows
+
+    def days(self) -> list[dict[str, Any]]:
+        """The sums for each day, client and model."""
+        sums = ", ".join(f"TOTAL({name}) AS {name}" for name in _SUMS)
+        query = f"SELECT day, client, model, {sums} FROM days GROUP BY day, client, model ORDER BY day"
+        return self._use(lambda database: [dict(row) for row in database.execute(query)]) or []
+
+    def conversations(self) -> list[Conversation]:
+        """The latest first."""
+
+        def read(database: sqlite3.Connection) -> list[Conversation]:
+            query = "SELECT client, model, session, seen, tokens, first_words_at FROM conversations ORDER BY seen DESC"
+            rows = [(row[:3], row[3], row[4], msgspec.json.decode(row[5] or "null")) for row in database.execute(query)]
+            return msgspec.convert(rows, list[Conversation])
+
+        return self._use(read) or []
+
+    def latest_misses(self, count: int) -> list[Progress]:
+        """Of this cache folder, the latest last."""
+        return self._misses("WHERE cache = ? ORDER BY arrived DESC LIMIT ?", (self._cache, count))[::-1]
+
+    def costliest_misses(self, count: int, since: float) -> list[Progress]:
+        return self._misses("WHERE arrived >= ? ORDER BY seconds DESC LIMIT ?", (since, count))
+
+    def misses_with(self, part_of_an_id: str) -> list[Progress]:
+        return self._misses("WHERE instr(id, ?) LIMIT 2", (part_of_an_id,))
+
+    def _misses(self, clause: str, values: tuple[object, ...]) -> list[Progress]:
+        def read(database: sqlite3.Connection) -> list[Progress]:
+            rows = database.execute(f"SELECT request, arrived FROM misses {clause}", values)
+            requests = [(msgspec.json.decode(request, type=Progress), arrived) for request, arrived in rows]
+            return [replace(request, arrived=arrived - _unix_time(0)) for request, arrived in requests]
+
+        return self._use(read) or []
+
+    def _change(self, change: Callable[[sqlite3.Connection], None]) -> None:
+        if self._changes % _TIDY_EVERY == 0:
+            self._use(_tidy)
+        self._changes += 1
+        self._use(change)
+
+    def _use(self, work: Callable[[sqlite3.Connection], T], may_start_anew: bool = True) -> T | None:
+        """As one transaction."""
+        try:
+            self._database = self._database or _connect(self._file)
+            with self._database:
+                result = work(self._database)
+        except (sqlite3.Error, OSError, ValueError, TypeError, _NewerError) as error:
+            self.close()
+            if may_start_anew and _shows_damage(error):
+                self._set_aside(error)
+                return self._use(work, may_start_anew=False)
+            if not self.error:
+                log.warning("cannot use the history; serving on without it", error=one_line(error))
+            self.error = f"cannot use {self._file}: {one_line(error)}"
+            return None
+        self.error = None
+        return result
+
+    def _set_aside(self, error: Exception) -> None:
+        log.warning("the history is damaged; it is set aside, and a new one begun", error=one_line(error))
+        with suppress(OSError):
+            self._file.replace(_set_aside_name(self._file))
+            for ending in ("-wal", "-shm"):
+                self._file.with_name(self._file.name + ending).unlink(missing_ok=True)
+
+
+def _set_aside_name(file: Path) -> Path:
+    return file.with_name(file.name + ".bad")
+
+
+def _shows_damage(error: Exception) -> bool:
+    """As against a disk or a lock that is in the way. SQLite's plain error is for a table that is not as we made it."""
+    if isinstance(error, sqlite3.Error):
+        code = getattr(error, "sqlite_errorcode", sqlite3.SQLITE_CORRUPT) & 0xFF
+        return code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR)
+    return isinstance(error, msgspec.MsgspecError | TypeError)
+
+
+def _connect(file: Path) -> sqlite3.Connection:
+    file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    if not file.exists():
+        file.touch(mode=0o600)
+    database = sqlite3.connect(file, timeout=_BUSY_SECONDS)
+    try:
+        database.row_factory = sqlite3.Row
+        (version,) = database.execute("PRAGMA user_version").fetchone()
+        if version > VERSION:
+            raise _NewerError("a newer qmlxd has written it")
+        # A commit then outlasts a killed process, and waits for no disk.
+        database.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; PRAGMA secure_delete = ON;")
+        if version < VERSION:
+            database.executescript(_SCHEMA)
+    except BaseException:
+        database.close()
+        raise
+    return database
+
+
+def _add_to_day(database: sqlite3.Connection, day: str, owner: Owner, sums: dict[str, float]) -> None:
+    columns = ", ".join(sums)
+    additions = ", ".join(f"{name} = {name} + excluded.{name}" for name in sums)
+    database.execute(
+        f"INSERT INTO days (day, client, model, session, {columns}) VALUES (?, ?, ?, ?{', ?' * len(sums)}) "
+        f"ON CONFLICT (day, client, model, session) DO UPDATE SET {additions}",
+        (day, *owner, *sums.values()),
+    )
+
+
+def _note_conversation(database: sqlite3.Connection, owner: Owner, request: Progress) -> None:
+    anchor = msgspec.json.encode(request.first_words_at).decode() if request.first_words_at else None
+    database.execute(
+        "INSERT INTO conversations VALUES (?, ?, ?, ?, ?, ?, ?) ON CONFLICT (session, lineage) DO UPDATE SET "
+        "client = excluded.client, model = excluded.model, seen = excluded.seen, tokens = excluded.tokens, "
+        "first_words_at = coalesce(excluded.first_words_at, first_words_at)",
+        (owner.session, request.lineage, owner.client, owner.model, time.time(), request.prompt_tokens, anchor),
+    )
+
+
+def _without_text(request: Progress) -> str:
+    """A note about a changed head quotes the system text."""
+    kept = structs.replace(request.kept, note="") if request.kept else None
+    return msgspec.json.encode(replace(request, kept=kept)).decode()
+
+
+def _unix_time(monotonic: float) -> float:
+    return monotonic + time.time() - time.monotonic()
+
+
+def _tidy(database: sqlite3.Connection) -> None:
+    """Bound each table. The oldest days first lose their sessions' names, which keeps their sums."""
+    database.execute(
+        "DELETE FROM conversations WHERE rowid NOT IN (SELECT rowid FROM conversations ORDER BY seen DESC LIMIT ?)",
+        (MOST_CONVERSATIONS,),
+    )
+    database.execute(
+        "DELETE FROM misses WHERE id NOT IN (SELECT id FROM misses ORDER BY arrived DESC LIMIT :most) "
+        "AND id NOT IN (SELECT id FROM misses ORDER BY seconds DESC LIMIT :most)",
+        {"most": MOST_MISSES},
+    )
+    (count,) = database.execute("SELECT count(*) FROM days").fetchone()
+    named = "SELECT rowid, * FROM days WHERE session != '' ORDER BY day, rowid LIMIT ?"
+    for row in database.execute(named, (2 * max(count - MOST_DAY_ROWS, 0),)).fetchall():
+        database.execute("DELETE FROM days WHERE rowid = ?", (row["rowid"],))
+        _add_to_day(database, row["day"], Owner(row["client"], row["model"], ""), {name: row[name] for name in _SUMS})
+    database.execute(
+        "DELETE FROM days WHERE rowid NOT IN (SELECT rowid FROM days ORDER BY day DESC LIMIT ?)", (MOST_DAY_ROWS,)
+    )
