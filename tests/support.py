@@ -4,6 +4,7 @@ import json
 import os
 import queue
 import random
+import sys
 import time
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
@@ -20,6 +21,7 @@ from qmlxd.daemon.lifecycle import Lifecycle
 from qmlxd.daemon.tasks import Tasks
 from qmlxd.engine.engine import MlxEngine
 from qmlxd.engine.protocol import Costs, PassCost
+from qmlxd.prompt.known_images import KnownImages
 from qmlxd.settings.settings import Settings
 from qmlxd.store.disk.folder import Folder
 from qmlxd.telemetry.chronicle import Chronicle
@@ -34,6 +36,24 @@ ROOT = Path(__file__).parent.parent
 DATA = Path(os.environ["QMLXD_TEST_DATA"]) if os.environ.get("QMLXD_TEST_DATA") else None
 TAIL = 10  # tokens of the generation tail, at most
 GREEDY = {"temperature": 0, "logprobs": True, "top_logprobs": 20, "max_tokens": 400}
+
+# A daemon whose loads wait while its home has a file named `hold`, as they would for a slow disk.
+SLOW_TO_LOAD = (
+    sys.executable,
+    "-c",
+    """
+import os, time
+from qmlxd.cli import main
+from qmlxd.engine.engine import MlxEngine
+load = MlxEngine.load
+def held(self):
+    while os.path.exists("hold"):
+        time.sleep(0.02)
+    return load(self)
+MlxEngine.load = held
+main()
+""",
+)
 
 
 def data_files(folder, suffix, *names):
@@ -124,7 +144,9 @@ class Local:
 
     def load(self, model, **settings):
         """As a daemon does when it starts."""
-        self.lifecycle = self._loop.call(Lifecycle, self.tasks, self.folder, self.ledger, self._make_engine)
+        self.lifecycle = self._loop.call(
+            Lifecycle, self.tasks, self.folder, self.ledger, KnownImages(), self._make_engine
+        )
         self.service = self._loop.call(self.lifecycle.open, Path(model), Settings(model=str(model), **settings))
         self._loop.call(self.lifecycle.load, self.service)
         self.store = self.service.store

@@ -28,17 +28,29 @@ class Part(Struct):
     source: Any = None  # Anthropic's
     data: Any = None  # MCP's
     image: Any = None  # transformers'
+    url: Any = None
+    base64: Any = None  # LangChain's
+    file: Any = None  # OpenAI's files, which may be images
+    file_data: Any = None
 
     def as_piece(self) -> Piece:
         marked = bool(self.cache_control)
         if self._is_image():
-            return image_piece(self.image_url or self.source or self.data or self.image, marked)
+            return image_piece(self._given(), marked)
         if self.text is not None or self.refusal is not None:
             return Piece(self.text or self.refusal or "", marked)
         return Piece("" if "thinking" in self.type else omitted(self._medium()), marked)
 
+    def _given(self) -> str:
+        """The part's data or URL, wherever it has put that."""
+        places = self.image_url, self.source, self.data, self.image, self.url, self.base64, self.file, self.file_data
+        return next(filter(None, map(_data_in, places)), "")
+
     def _is_image(self) -> bool:
-        return "image" in self.type and not (self.text or self.refusal)
+        given = self._given()
+        if "image" in self.type:
+            return bool(given) or not (self.text or self.refusal)
+        return "file" in self.type and given.startswith("data:image/")
 
     def _medium(self) -> str:
         return next((medium for medium in ("audio", "video") if medium in self.type), "file")
@@ -53,10 +65,14 @@ def omitted(medium: str) -> str:
 
 def image_piece(given: Any, marked: bool = False) -> Piece:
     """`given` is the image's URL or data, or an object that holds that."""
-    if isinstance(given, dict):
-        given = given.get("url") or given.get("data") or given.get("image_url")
     note = omitted("image")
-    return Piece(note, marked, (ImagePart(given if isinstance(given, str) else "", 0, len(note)),))
+    return Piece(note, marked, (ImagePart(_data_in(given), 0, len(note)),))
+
+
+def _data_in(given: Any) -> str:
+    if isinstance(given, dict):
+        given = given.get("url") or given.get("data") or given.get("image_url") or given.get("file_data")
+    return given if isinstance(given, str) else ""
 
 
 def pieces_of(content: Content) -> list[Piece]:

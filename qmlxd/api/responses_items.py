@@ -164,6 +164,8 @@ def _message(item: _Item, toolbox: Toolbox) -> Message | None:
             result = item.read(_Result)
             text = _bring_in(result.tools, toolbox) or "No tool was found."
             return Message("tool", text, call_id=result.call_id or "", index=item.index)
+        case "input_image":
+            return _whole("user", item.read(Part).as_piece(), item)
         case kind if kind.endswith("_call_output"):
             return _whole("tool", _output(item), item, call_id=item.read(_Result).call_id or "")
     if _contents(item):
@@ -193,9 +195,20 @@ def _output(item: _Item) -> Piece:
     output = item.fields.get("output")
     if item.kind == "computer_call_output":
         return image_piece(output)
+    if isinstance(output, dict):
+        output = _parts_with_an_image(output) or output
     if isinstance(output, list) and item.kind in ("function_call_output", "custom_tool_call_output"):
         return merged(pieces_of(protocol.convert(output, list[Part | str], f"{item.place}.output")))
     return Piece(_readable(output))
+
+
+def _parts_with_an_image(output: Json) -> list[Any]:
+    """A lone part, or an MCP tool's result. As JSON, its image would fill the prompt with base64."""
+    parts = output["content"] if isinstance(output.get("content"), list) else [output]
+    has_one = any(
+        isinstance(part, dict) and part.get("type") in ("image", "input_image", "image_url") for part in parts
+    )
+    return parts if has_one else []
 
 
 def _contents(item: _Item) -> Json:

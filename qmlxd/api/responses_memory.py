@@ -42,7 +42,7 @@ class _Recent:
 
     def __init__(self, max_bytes: int) -> None:
         self._entries: LRUCache[str, _Entry] = LRUCache(max_bytes, _size_of)
-        self._largest = max_bytes // 8  # so that one request cannot push out everybody's
+        self._largest = max_bytes // 2  # room for 30 screenshots, and not for pushing out everybody's
 
     def put(self, key: str, entry: _Entry) -> None:
         if len(entry.items) <= self._largest:

@@ -13,6 +13,7 @@ from qmlxd.core.errors import UserError
 from qmlxd.core.units import parse_bytes, parse_duration
 from qmlxd.ctl import client
 from qmlxd.ctl.output import AsJson, show
+from qmlxd.settings import paths
 
 app = typer.Typer(no_args_is_help=True, help="Look at or clean the cache, with the daemon running or stopped.")
 CacheDir = Annotated[str | None, typer.Option(help="The cache folder, if it is not the daemon's.")]
@@ -52,6 +53,8 @@ def _maintain_stopped(root: Path, action: str, *arguments: Any) -> client.Json:
     maintenance = Maintenance(Folder(root))
     if action == "forget":
         return maintenance.forget(arguments[0], partial(_forget_rows, root))
+    if action == "clear":
+        paths.images_file().unlink(missing_ok=True)
     return maintenance.run(action, list(arguments))
 
 

@@ -63,6 +63,7 @@ class Care:
             case "forget":
                 return self._erase(arguments[0])
             case "clear":
+                self._lifecycle.images.forget()
                 return self._erase(None)
         with self._maintaining:
             return Maintenance(self._folder, self._served()).run(action, arguments)

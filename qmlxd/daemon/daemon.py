@@ -34,6 +34,7 @@ from qmlxd.daemon.rotation import Rotation
 from qmlxd.daemon.service import Service
 from qmlxd.daemon.tasks import Failure, Tasks
 from qmlxd.models.download import Download
+from qmlxd.prompt.known_images import KnownImages
 from qmlxd.settings import paths
 from qmlxd.settings.settings import Settings
 from qmlxd.store.disk.folder import Folder
@@ -82,7 +83,7 @@ class _Daemon:
         self._is_everywhere = address in ("0.0.0.0", "::")
         self._folder = Folder(settings.cache_path)
         self._ledger = Ledger(Chronicle(History(paths.history_file(), self._folder.root)))
-        self._lifecycle = Lifecycle(tasks, self._folder, self._ledger)
+        self._lifecycle = Lifecycle(tasks, self._folder, self._ledger, KnownImages(paths.images_file()))
         self._catalog = Catalog(settings, self._lifecycle)
         self._rotation = Rotation(self._lifecycle, self._catalog, settings.idle_unload)
         self._download = Download()

@@ -26,6 +26,7 @@ from qmlxd.daemon.stores import Stores
 from qmlxd.daemon.tasks import Tasks
 from qmlxd.engine.protocol import Costs, DeviceError, Engine, Probe
 from qmlxd.models.locate import fingerprints
+from qmlxd.prompt.known_images import KnownImages
 from qmlxd.scheduler.jobs import Jobs
 from qmlxd.scheduler.parts import Parts, Pulse, Records
 from qmlxd.scheduler.worker import Worker
@@ -44,7 +45,10 @@ class FilesChangedError(UserError):
 
 
 class Lifecycle:
-    def __init__(self, tasks: Tasks, folder: Folder, ledger: Ledger, make_engine: MakeEngine = mlx_engine) -> None:
+    def __init__(
+        self, tasks: Tasks, folder: Folder, ledger: Ledger, images: KnownImages, make_engine: MakeEngine = mlx_engine
+    ) -> None:
+        self.images = images
         self.stores = Stores(tasks, folder, ledger)
         self.services: tuple[Service, ...] = ()  # that are open; any thread may read it
         self.pulse = Pulse()
@@ -77,7 +81,7 @@ class Lifecycle:
             files = Files(model_folder, facts, await self._fingerprints(model_folder))
             store = await self.stores.likely(settings, facts, files.fingerprints)
         jobs = Jobs(self._ledger, lambda session: self.stores.wishes.of(session).priority)
-        service = Service(files, settings, store, jobs)
+        service = Service(files, settings, store, jobs, self.images)
         self.services += (service,)
         return service
 

@@ -15,6 +15,7 @@ from qmlxd.core.tokens import NO_TOKENS
 from qmlxd.core.units import format_bytes
 from qmlxd.engine.protocol import Engine, Facts, Probe
 from qmlxd.prompt.builder import Builder
+from qmlxd.prompt.known_images import KnownImages
 from qmlxd.prompt.sight import Blind, Sight
 from qmlxd.prompt.template import Template
 from qmlxd.prompt.vocabulary import Vocabulary
@@ -52,7 +53,7 @@ def facts_of(folder: Path, settings: Settings, make_engine: MakeEngine) -> Facts
     return facts
 
 
-def open_text(folder: Path, settings: Settings, facts: Facts) -> Model:
+def open_text(folder: Path, settings: Settings, facts: Facts, images: KnownImages) -> Model:
     from qmlxd.engine.text import load_text  # as above
 
     text = load_text(folder)
@@ -61,7 +62,7 @@ def open_text(folder: Path, settings: Settings, facts: Facts) -> Model:
     template = Template(text.render, str(text.tokenizer.chat_template), dialect) if text.render else None
     if template and not template.shows_tools:
         log.info("this model's chat template has no place for tools, so the model will not see them")
-    sight = Sight(facts.vision) if facts.vision else Blind(str(facts.why_no_images))
+    sight = Sight(facts.vision, images) if facts.vision else Blind(str(facts.why_no_images))
     return Model(
         builder=Builder(vocabulary, template, dialect, settings, sight),
         spelling=Spelling.of(dialect, lambda text: vocabulary.encode(text).tolist(), vocabulary.token_bytes),
@@ -86,6 +87,8 @@ def _raise_file_limit() -> None:
 
 
 def _warn(facts: Facts, settings: Settings) -> None:
+    for warning in facts.warnings:
+        log.warning(warning)
     if facts.unknown_caches:
         log.warning("unknown cache type; serving without checkpoints", types=facts.unknown_caches)
     if not facts.plan.fits:

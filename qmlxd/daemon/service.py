@@ -17,6 +17,7 @@ from qmlxd.core.status import MemoryStatus
 from qmlxd.core.units import format_bytes
 from qmlxd.daemon.loading import Model, open_text
 from qmlxd.engine.protocol import Costs, Engine, Facts, MemoryUse
+from qmlxd.prompt.known_images import KnownImages
 from qmlxd.scheduler.intake import Intake, NothingStored, Stored
 from qmlxd.scheduler.job import Emit, Job
 from qmlxd.scheduler.jobs import Jobs
@@ -37,7 +38,7 @@ class Files(NamedTuple):
 
 
 class Service:
-    def __init__(self, files: Files, settings: Settings, store: Store | None, jobs: Jobs) -> None:
+    def __init__(self, files: Files, settings: Settings, store: Store | None, jobs: Jobs, images: KnownImages) -> None:
         self.files = files
         self.facts = files.facts
         self.settings = settings
@@ -48,6 +49,7 @@ class Service:
         self.worker: Worker | None = None  # while it is in memory
         self.context = self.facts.plan.context
         self.sees = self.facts.vision is not None
+        self._images = images
         self._model: Model | None = None
         self._opening = threading.Lock()
 
@@ -55,7 +57,7 @@ class Service:
     def model(self) -> Model:
         """Its tokenizer and template. They take seconds and memory, so they are read when they are first needed."""
         with self._opening:
-            self._model = self._model or open_text(self.files.folder, self.settings, self.facts)
+            self._model = self._model or open_text(self.files.folder, self.settings, self.facts, self._images)
             return self._model
 
     @property

@@ -128,7 +128,9 @@ class Eye:
             looks.popitem(last=False)
 
 
-def find_eye(folder: Path, settings: Settings, model: Any, config: Json, dtype: mx.Dtype) -> Eye | str:
+def find_eye(
+    folder: Path, settings: Settings, model: Any, config: Json, dtype: mx.Dtype, warnings: list[str]
+) -> Eye | str:
     """The weights decide whether a model sees. If it does not, this returns why."""
     if settings.text_only:
         return "text_only is set"
@@ -144,7 +146,7 @@ def find_eye(folder: Path, settings: Settings, model: Any, config: Json, dtype: 
         reason = f"its vision tower {error}"
     except _FAULTS_OF_FILES as error:
         reason = f"its vision tower cannot be read: {one_line(error):.200}"
-    log.warning("the model is served as text only", why=reason)
+    warnings.append(f"the model is served as text only, because {reason}")
     return reason
 
 

@@ -122,7 +122,7 @@ class HeadSlot:
             raise UnusableError(f"does not match the model: {reason}")
 
 
-def find_head(folder: Path, settings: Settings, model: Any, dtype: mx.Dtype) -> HeadSlot | None:
+def find_head(folder: Path, settings: Settings, model: Any, dtype: mx.Dtype, warnings: list[str]) -> HeadSlot | None:
     """A head that was named must serve. One that was only found may be skipped."""
     if settings.speculation != "auto":
         return None
@@ -138,5 +138,5 @@ def find_head(folder: Path, settings: Settings, model: Any, dtype: mx.Dtype) -> 
     except AbsentHeadError:
         return None
     except UnusableError as error:
-        log.warning(f"the prediction head in the model's folder {error}; serving without it")
+        warnings.append(f"the prediction head in the model's folder {error}; serving without it")
         return None

@@ -44,6 +44,8 @@ class Opened(NamedTuple):
 
 
 def open_model(folder: Path, settings: Settings) -> Opened:
+    # Each new layer draws weights that are never evaluated, and the global key keeps the graph of every draw.
+    mx.random.seed(0)
     try:
         model, config = load_model(folder, lazy=True, get_model_classes=_classes_for)[:2]
         if not device.on_gpu() and not config.get("quantization"):
@@ -56,8 +58,9 @@ def open_model(folder: Path, settings: Settings) -> Opened:
     geometry = _geometry(model, config, layout, logits.itemsize)
     chunk = _GPU_CHUNK if device.on_gpu() else _CPU_CHUNK
     plan = make_plan(geometry, device.working_set(), chunk, settings.max_context)
-    head = find_head(folder, settings, model, logits.dtype)
-    eye_or_reason = find_eye(folder, settings, model, config, logits.dtype)
+    warnings: list[str] = []
+    head = find_head(folder, settings, model, logits.dtype, warnings)
+    eye_or_reason = find_eye(folder, settings, model, config, logits.dtype, warnings)
     eye = eye_or_reason if isinstance(eye_or_reason, Eye) else None
     network = Network(model, settings.attention_window or None, final_norm_of=head.trunk if head else None)
     probed = Cache(layers, layout)
@@ -76,6 +79,7 @@ def open_model(folder: Path, settings: Settings) -> Opened:
         hardware=device.hardware(),
         vision=eye.vision if eye else None,
         why_no_images=eye_or_reason if isinstance(eye_or_reason, str) else None,
+        warnings=warnings,
     )
     return Opened(model, network, head, probed, facts, eye)
 

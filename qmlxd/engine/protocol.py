@@ -43,6 +43,7 @@ class Facts(Struct, frozen=True):
     hardware: str  # with the software that drives it; costs hold only for the same
     vision: Vision | None = None
     why_no_images: str | None = None
+    warnings: list[str] = []  # about its folder; a model is opened anew for each load, and these are logged once
 
     @property
     def can_checkpoint(self) -> bool:

@@ -26,7 +26,7 @@ MOST_ASPECT = 200  # the vendor's own limit
 _LARGE_PIXELS = 2**24
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
 _HEAD_CHARACTERS = 4096
-_NOT_IN_BASE64 = re.compile(r"[:.~\\]")
+_URL_OR_PATH = re.compile(r"[:.~\\]|^/(?!9j/)")  # of our formats, only a JPEG's base64 begins with a slash
 _TOO_LARGE = f"it has more than {MOST_PIXELS:,} pixels"
 _DAMAGED = "it is cut short or damaged"
 
@@ -110,7 +110,7 @@ def _bytes_of(source: str) -> bytes:
     head = source[:_HEAD_CHARACTERS].lstrip()
     if not head:
         raise BadImageError("the request does not hold its data")
-    if not head.lower().startswith("data:") and _NOT_IN_BASE64.search(head):
+    if not head.lower().startswith("data:") and _URL_OR_PATH.search(head):
         raise BadImageError("it is a URL or a path, which the server does not open; send its data")
     _, _, payload = source.rpartition(",")
     try:

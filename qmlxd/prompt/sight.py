@@ -1,11 +1,11 @@
 """Show a request's images to a model that sees. One that cannot be shown becomes a note that says why.
 
-A history comes back on every turn, so each image is known again by a hash of its text, and is not decoded twice.
-The threads that prepare requests and the worker's share one `Sight`. Its lock guards both tables.
+The threads that prepare requests and the worker's share one `Sight`. Its lock guards the pixels that it keeps.
 """
 
-import secrets
+import math
 import threading
+import time
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -14,7 +14,6 @@ from itertools import count
 from typing import NamedTuple
 
 import structlog
-import xxhash
 from cachetools import LRUCache
 from msgspec.structs import replace
 
@@ -24,12 +23,14 @@ from qmlxd.core.request import ImagePart, Message, PartEnd, Request
 from qmlxd.core.tokens import Tokens, image_runs, stand_ins
 from qmlxd.core.units import MiB
 from qmlxd.prompt import pixels
+from qmlxd.prompt.known_images import Known, KnownImages
 from qmlxd.prompt.pixels import BadImageError, Cost
 from qmlxd.prompt.vocabulary import placeholder
 
 log = structlog.get_logger()
 MOST_PIXELS_IN_ALL = 2**31  # of one request's images
-_KNOWN_IMAGES = 8192
+_DOUBT_SECONDS = 1  # spent on finding the damaged images of a request that seems too large
+_NOTE = Cost(pixels=0, tokens=1)
 _PIXEL_BYTES = 64 * MiB  # kept from a request's preparing for its run
 _ROLES_THAT_SHOW = ("user", "tool")
 _OTHER_ROLE = "only a user's message or a tool's result can hold one"
@@ -40,17 +41,11 @@ class Shown(NamedTuple):
     pixels: Callable[[], bytes]  # may decode the image again
 
 
-class _Known(NamedTuple):
-    cost: Cost
-    outcome: Picture | str  # or why there is none
-
-
 class Sight:
-    def __init__(self, vision: Vision) -> None:
+    def __init__(self, vision: Vision, known: KnownImages) -> None:
         self._vision = vision
-        self._seed = secrets.randbits(64)  # so that nobody can make two images with one hash
+        self._known = known
         self._lock = threading.Lock()
-        self._known = LRUCache[bytes, _Known](_KNOWN_IMAGES)
         self._pixels = LRUCache[str, bytes](_PIXEL_BYTES, len)
 
     def see(self, request: Request, limit: int) -> tuple[Request, list[Shown]]:
@@ -74,13 +69,24 @@ class Sight:
         return replace(request, messages=messages), shown
 
     def _outcomes(self, sources: list[str], limit: int) -> list[Picture | str]:
-        """Nothing is decoded before all headers have shown that it is worth it."""
-        keys = [xxhash.xxh3_128_digest(source.encode(), self._seed) for source in sources]
-        with self._lock:
-            known = {key: self._known[key] for key in keys if key in self._known}
-        costs = {key: each.cost for key, each in known.items()}
+        if not sources:
+            return []
+        keys = self._known.keys_of(sources, self._vision)
+        images = list(zip(keys, sources, strict=True))
+        known = self._known.of(keys)
+        try:
+            self._check_size(images, known, limit)
+        except RequestError:  # but a damaged image costs only its note, whatever its header says
+            known |= self._learn(images, known, _DOUBT_SECONDS)
+            self._check_size(images, known, limit)
+        known |= self._learn(images, known, math.inf)
+        return [known[key].outcome for key in keys]
+
+    def _check_size(self, images: list[tuple[bytes, str]], known: dict[bytes, Known], limit: int) -> None:
+        """It reads only headers."""
+        costs = {key: _cost_of_known(each) for key, each in known.items()}
         tokens = 0
-        for key, source in zip(keys, sources, strict=True):
+        for key, source in images:
             if key not in costs:
                 costs[key] = self._cost_of(source)
             tokens += costs[key].tokens
@@ -89,25 +95,27 @@ class Sight:
         if sum(cost.pixels for cost in costs.values()) > MOST_PIXELS_IN_ALL:
             message = f"the request's images hold more than {MOST_PIXELS_IN_ALL:,} pixels in all"
             raise RequestError(message, status=413, code="request_too_large")
-        for key, source in zip(keys, sources, strict=True):
-            if key not in known:
-                known[key] = self._learn(key, source, costs[key])
-        return [known[key].outcome for key in keys]
 
     def _cost_of(self, source: str) -> Cost:
         try:
             return pixels.cost_of(source, self._vision)
         except BadImageError:
-            return Cost(pixels=0, tokens=1)
+            return _NOTE
 
-    def _learn(self, key: bytes, source: str, cost: Cost) -> _Known:
-        try:
-            known = _Known(cost, self._decode(source).picture)
-        except BadImageError as error:
-            known = _Known(cost, str(error))
-        with self._lock:
-            self._known[key] = known
-        return known
+    def _learn(self, images: list[tuple[bytes, str]], known: dict[bytes, Known], seconds: float) -> dict[bytes, Known]:
+        """Decode the images that are not known, for so long."""
+        deadline = time.monotonic() + seconds
+        learned: dict[bytes, Known] = {}
+        for key, source in images:
+            if key not in known and key not in learned and time.monotonic() < deadline:
+                try:
+                    decoded = self._decode(source)
+                    learned[key] = Known(decoded.picture, self._cost_of(source).pixels)
+                except BadImageError as error:
+                    learned[key] = Known(str(error))
+        if learned:
+            self._known.add(learned)
+        return learned
 
     def _pixels_of(self, picture: Picture, source: str) -> bytes:
         with self._lock:
@@ -130,6 +138,10 @@ class Blind(NamedTuple):
     def see(self, request: Request, limit: int) -> tuple[Request, list[Shown]]:
         _warn_of(Counter(f"the model cannot see, because {self.reason}" for _ in request.images))
         return request, []
+
+
+def _cost_of_known(known: Known) -> Cost:
+    return Cost(known.pixels, known.outcome.tokens) if isinstance(known.outcome, Picture) else _NOTE
 
 
 def _warn_of(omitted: Counter[str]) -> None:

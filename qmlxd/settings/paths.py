@@ -67,6 +67,10 @@ def history_file() -> Path:
     return _folder("state", platformdirs.user_state_path("qmlxd")) / "history.sqlite"
 
 
+def images_file() -> Path:
+    return history_file().with_name("images.bin")
+
+
 def start_error_file() -> Path:
     """Why the service last refused to start."""
     return run_dir() / "start-error.txt"

@@ -1,5 +1,6 @@
 """Images in checkpoints, through pauses and hang-ups, and in little memory."""
 
+from bisect import bisect_left
 from dataclasses import replace
 
 import msgspec
@@ -10,9 +11,11 @@ from structlog.testing import capture_logs
 from qmlxd.core.errors import RequestError
 from qmlxd.core.tokens import IMAGE
 from qmlxd.core.units import GiB, MiB
-from qmlxd.engine import eye
+from qmlxd.engine import device, eye
+from qmlxd.engine.engine import MlxEngine
 from qmlxd.engine.plan import make_plan
 from qmlxd.scheduler.drafts.lookup import OwnLookup
+from qmlxd.settings.settings import Settings
 from tests.engine.test_memory import MACHINES, chunks, geometry_of
 from tests.images.pictures import BLUE, DONE, GREEN, GREETING, RED, blotched, filled, saved, showing
 from tests.support import TAIL, EagerToDraft, Local, distance, prose, system, user
@@ -149,8 +152,19 @@ def test_the_tower_is_read_when_an_image_needs_it_and_streamed_when_memory_is_sh
     assert sum("vision tower's memory" in line["event"] for line in lines) == 1
 
 
+def test_a_tower_takes_none_of_a_context_that_memory_limits(model, monkeypatch):
+    def plan(**settings):
+        return MlxEngine(model, Settings(model=str(model), **settings)).describe().plan
+
+    geometry = plan(text_only=True).geometry
+    just_enough = bisect_left(range(8 * GiB), 102_400, key=lambda size: make_plan(geometry, size, 256).context)
+    monkeypatch.setattr(device, "working_set", lambda: just_enough)
+    assert plan().tower_bytes > 0
+    assert plan().context == plan(text_only=True).context == 102_400
+
+
 @pytest.mark.parametrize(("name", "bits", "gib"), MACHINES)
-def test_a_tower_shrinks_neither_the_context_nor_a_chunk_and_never_passes_the_memory(name, bits, gib):
+def test_a_tower_shrinks_no_chunk_and_never_passes_the_memory(name, bits, gib):
     without = make_plan(geometry_of(name, bits), gib * GiB, 2048)
     plan = replace(without, tower_bytes=GiB)
     assert list(chunks(plan)) == list(chunks(without))

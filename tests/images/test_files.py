@@ -3,6 +3,7 @@
 import base64
 import struct
 import zlib
+from unittest.mock import Mock
 from urllib.parse import quote
 
 import numpy as np
@@ -16,6 +17,7 @@ from qmlxd.core.errors import RequestError
 from qmlxd.core.images import Vision
 from qmlxd.core.request import ImagePart, Message, Request
 from qmlxd.prompt import pixels, sight
+from qmlxd.prompt.known_images import KnownImages
 from qmlxd.prompt.pixels import BadImageError
 from tests.images.pictures import BLUE, as_url, b64, blotched, filled, saved
 
@@ -75,6 +77,7 @@ BAD = {
     "https://example.com/a.png": "URL or a path",
     "file:///tmp/a.png": "URL or a path",
     "/tmp/a.png": "URL or a path",
+    "/tmp/shot": "URL or a path",
     "": "does not hold its data",
     "data:image/png;base64,": "not a whole PNG",
     "data:image/png;base64,A": "cut short",
@@ -159,17 +162,41 @@ def request_of(sources):
 
 
 def test_an_image_that_comes_back_is_not_read_again(monkeypatch):
-    eyes = sight.Sight(VISION)
+    eyes = sight.Sight(VISION, KnownImages())
     request = request_of([as_url(PNG), as_url(PNG[:-200])])
     first, _ = eyes.see(request, 1000)
     monkeypatch.setattr(Image, "open", lambda *_, **__: pytest.fail("it was read again"))
     assert eyes.see(request, 1000)[0] == first
 
 
+def test_a_restart_reads_no_image_again_unless_the_file_is_damaged_or_the_cap_changed(tmp_path, monkeypatch):
+    file = tmp_path / "state/images.bin"
+    request = request_of([as_url(PNG)])
+    first, _ = sight.Sight(VISION, KnownImages(file)).see(request, 1000)
+    decode = Mock(wraps=pixels.decode)
+    monkeypatch.setattr(pixels, "decode", decode)
+
+    def after_a_restart(vision=VISION):
+        return sight.Sight(vision, KnownImages(file)).see(request, 1000)[0], decode.call_count
+
+    assert after_a_restart() == (first, 0)
+    assert after_a_restart(Vision(32, 1024, 1024, HALF, HALF))[0] != first
+    file.write_bytes(file.read_bytes().replace(b"rows\x02", b"rows\x03"))
+    assert after_a_restart() == (first, 2)
+
+
 def test_far_too_many_images_or_pixels_are_refused_from_their_headers(monkeypatch):
+    monkeypatch.setattr(sight, "_DOUBT_SECONDS", 0)
     monkeypatch.setattr(ImageFile.ImageFile, "load", lambda image: pytest.fail("it was decoded"))
     huge = request_of([as_url(claiming(8000, 8000 + n)) for n in range(40)])
     with pytest.raises(RequestError, match="prompt is too long"):
-        sight.Sight(VISION).see(huge, 10_000)
+        sight.Sight(VISION, KnownImages()).see(huge, 10_000)
     with pytest.raises(RequestError, match="pixels in all"):
-        sight.Sight(VISION).see(huge, 262_144)
+        sight.Sight(VISION, KnownImages()).see(huge, 262_144)
+
+
+def test_a_cut_image_costs_only_its_note(monkeypatch):
+    monkeypatch.setattr(sight, "_DOUBT_SECONDS", 600)
+    cut = request_of([as_url(claiming(8000, 8000 + n)) for n in range(40)])
+    seen, shown = sight.Sight(VISION, KnownImages()).see(cut, 500)
+    assert ({message.text for message in seen.messages}, shown) == ({"[image omitted: it is cut short or damaged]"}, [])

@@ -71,6 +71,28 @@ def test_the_reply_follows_the_colour(daemon, route, in_a_result):
     assert [route(daemon, filled(colour), in_a_result) for colour in (BLUE, RED)] == [DONE, GREETING]
 
 
+URL = as_url(filled(BLUE))
+OTHER_PARTS = {
+    "with alt text": {"type": "image_url", "image_url": {"url": URL}, "text": "A square"},
+    "a file": {"type": "file", "file": {"file_data": URL, "filename": "a.png"}},
+    "an input file": {"type": "input_file", "file_data": URL},
+    "a URL field": {"type": "image", "url": URL},
+    "a base64 field": {"type": "image", "base64": b64(filled(BLUE)), "mime_type": "image/png"},
+}
+RESULT = {"type": "function_call_output", "call_id": "c"}
+OTHER_ITEMS = {
+    "a lone item": {"type": "input_image", "image_url": URL},
+    "a lone part": {**RESULT, "output": {"type": "input_image", "image_url": URL}},
+    "MCP's result": {**RESULT, "output": {"content": [{"type": "image", "data": b64(filled(BLUE))}], "isError": False}},
+} | {name: user([each]) for name, each in OTHER_PARTS.items()}
+
+
+@pytest.mark.parametrize("name", OTHER_ITEMS)
+def test_an_image_is_seen_in_other_clients_spellings(daemon, name):
+    reply = daemon.http.post("/v1/responses", json={"input": [user("Look."), OTHER_ITEMS[name]], "temperature": 0})
+    assert reply.json()["output"][-1]["content"][0]["text"] == DONE
+
+
 def test_a_retina_screenshot_is_scaled_to_the_cap(daemon):
     def count(content):
         return daemon.http.post("/v1/messages/count_tokens", json={"messages": [user(content)]}).json()["input_tokens"]

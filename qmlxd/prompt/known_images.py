@@ -1,0 +1,78 @@
+"""What became of the images that have been seen, by a hash of their text, so that none is decoded twice.
+
+A history comes back on every turn, and decoding 30 screenshots takes seconds. So the pictures' digests and grids
+are kept in a file too. Losing it costs one more decoding. Any thread may call this; the first call reads the file.
+"""
+
+import secrets
+import threading
+import zlib
+from contextlib import suppress
+from importlib.metadata import version
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+import xxhash
+from cachetools import LRUCache
+
+from qmlxd.core.images import Picture, Vision
+
+_MOST = 4096
+_DECODER = f"1, Pillow {version('pillow')}"  # count up when `pixels.decode` begins to give other pixels
+
+
+class Known(NamedTuple):
+    outcome: Picture | str  # or why there is none
+    pixels: int = 0  # that it takes to decode the picture
+
+
+class _Saved(NamedTuple):
+    seed: int
+    pictures: list[tuple[bytes, Picture, int]]
+
+
+class KnownImages:
+    def __init__(self, file: Path | None = None) -> None:
+        self._file = file
+        self._seed: int | None = None  # secret, so that nobody can make two images with one hash
+        self._known = LRUCache[bytes, Known](_MOST)
+        self._lock = threading.Lock()
+        self._writing = threading.Lock()
+
+    def keys_of(self, sources: list[str], vision: Vision) -> list[bytes]:
+        with self._lock:
+            seed = self._seed = self._read() if self._seed is None else self._seed
+        seed = xxhash.xxh3_64_intdigest(f"{_DECODER} {vision}".encode(), seed)
+        return [xxhash.xxh3_128_digest(source.encode(), seed) for source in sources]
+
+    def of(self, keys: list[bytes]) -> dict[bytes, Known]:
+        with self._lock:
+            return {key: self._known[key] for key in keys if key in self._known}
+
+    def add(self, learned: dict[bytes, Known]) -> None:
+        with self._writing:
+            with self._lock:
+                self._known.update(learned)
+                pictures = [(key, *known) for key, known in self._known.items() if isinstance(known.outcome, Picture)]
+            if self._file:
+                with suppress(OSError):
+                    self._file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+                    self._file.touch(mode=0o600)
+                    # zlib's checksum tells a torn or damaged file.
+                    self._file.write_bytes(zlib.compress(msgspec.msgpack.encode((self._seed, pictures)), level=0))
+
+    def forget(self) -> None:
+        with self._writing, self._lock:
+            self._known.clear()
+            if self._file:
+                self._file.unlink(missing_ok=True)
+
+    def _read(self) -> int:
+        """Returns the seed."""
+        if self._file:
+            with suppress(OSError, ValueError, zlib.error):
+                saved = msgspec.msgpack.decode(zlib.decompress(self._file.read_bytes()), type=_Saved)
+                self._known.update({key: Known(picture, pixels) for key, picture, pixels in saved.pictures})
+                return saved.seed
+        return secrets.randbits(64)
