@@ -1,5 +1,6 @@
 """What qmlxctl meets outside the daemon: a user's account with launchd, agent clients, and the model hub."""
 
+import hashlib
 import json
 import os
 import plistlib
@@ -22,7 +23,12 @@ if "wait" in sys.argv:
     signal.pause()
 sys.exit(7 if "fail" in sys.argv else 0)
 """
+HELD_AFTER = 12 * 2**20  # bytes; the hub's client counts them 10 MiB at a time
 PIPES = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+
+
+def digest_of(name):
+    return hashlib.sha1(name.encode()).hexdigest()
 
 
 def script(path, line):
@@ -89,7 +95,7 @@ class Account:
 
 
 class Hub(ThreadingHTTPServer):
-    """Lists models and serves their config.json, on loopback."""
+    """Lists models and serves their files, on loopback."""
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), HubRequest)
@@ -99,13 +105,20 @@ class Hub(ThreadingHTTPServer):
         self.authorizations = []
         self.downloads_may_go = threading.Event()
         self.downloads_may_go.set()
+        self.large_files_may_end = threading.Event()
+        self.large_files_may_end.set()
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
     def add(self, name, config, sizes):
         text = json.dumps(config).encode()
-        self.models[name] = SimpleNamespace(config=text, sizes={"config.json": len(text)} | sizes)
+        self.models[name] = SimpleNamespace(files={"config.json": text}, sizes={"config.json": len(text)} | sizes)
+
+    def add_folder(self, name, folder):
+        files = {file.name: file.read_bytes() for file in folder.iterdir()}
+        self.models[name] = SimpleNamespace(files=files, sizes={file: len(data) for file, data in files.items()})
 
     def __exit__(self, *_):
+        self.large_files_may_end.set()
         self.downloads_may_go.set()
         self.shutdown()
         self.server_close()
@@ -116,7 +129,10 @@ class HubRequest(BaseHTTPRequestHandler):
 
     def do_GET(self):
         body = self.do_HEAD()
-        self.wfile.write(body)
+        self.wfile.write(body[:HELD_AFTER])
+        if len(body) > HELD_AFTER:
+            self.server.large_files_may_end.wait()
+            self.wfile.write(body[HELD_AFTER:])
 
     def do_HEAD(self):
         self.server.authorizations.append(self.headers["Authorization"])
@@ -127,22 +143,28 @@ class HubRequest(BaseHTTPRequestHandler):
         self.send_response(200 if size else 404)
         self.send_header("Content-Length", str(size))
         self.send_header("X-Repo-Commit", self.COMMIT)
-        self.send_header("ETag", '"config"')
+        self.send_header("ETag", f'"{digest_of(Path(self.path).name)}"')
         self.end_headers()
         return body
 
     def _file(self, path):
-        """Its bytes and its size. Weights have only a size."""
+        """Its bytes and its size. Weights may have only a size."""
         for name, model in self.server.models.items():
-            if path == f"/api/models/{name}":
+            if path.startswith(f"/api/models/{name}/tree/"):
+                files = [
+                    {"type": "file", "path": file, "size": size, "oid": digest_of(file)}
+                    for file, size in model.sizes.items()
+                ]
+                listing = json.dumps(files).encode()
+                return listing, len(listing)
+            if path in (f"/api/models/{name}", f"/api/models/{name}/revision/main"):
                 sizes = model.sizes if self.server.lists_sizes else dict.fromkeys(model.sizes)
                 files = [{"rfilename": file, "size": size} for file, size in sizes.items()]
                 listing = json.dumps({"id": name, "sha": self.COMMIT, "siblings": files}).encode()
                 return listing, len(listing)
             if path.startswith(f"/{name}/resolve/"):
                 file = path.rpartition("/")[2]
-                body = model.config if file == "config.json" else b""
-                return body, model.sizes.get(file, 0)
+                return model.files.get(file, b""), model.sizes.get(file, 0)
         return b"", 0
 
     def log_message(self, *_):

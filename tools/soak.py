@@ -1,12 +1,14 @@
-"""Soak tests on the scripted model, on loopback. Each stops by itself, and exits 1 on a failure.
+"""Soak tests on loopback. Each stops by itself, and exits 1 on a failure.
 
 python -m tools.soak kills [ROUNDS]       SIGKILL at random moments under load, with a small cap
 python -m tools.soak requests [COUNT]     memory, threads and file descriptors over many requests
+python -m tools.soak unloads [COUNT]      the same over many loads of SmolLM2, and what an unload gives back
 """
 
 import argparse
 import random
 import signal
+import statistics
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -21,6 +23,7 @@ from tools.process import Daemon, wait_until
 from tools.replay import WORDS, user
 
 CAP = 900_000
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def top_logprobs(daemon, messages):
@@ -103,12 +106,45 @@ def requests(model, home, count):
     return figures
 
 
+def unloads(_, home, count):
+    """The first unload comes from idleness. Each turn must answer, and reuse its history."""
+
+    def usage():
+        return round(process.memory_info().rss / 2**20), process.num_threads(), process.num_fds()
+
+    def turn():
+        reply, _, cached = top_logprobs(daemon, messages)
+        assert "Paris" in reply["content"]
+        return cached
+
+    messages = [user("What is the capital of France?")]
+    with Daemon(SMOLLM2, home, "--idle-unload", "3s") as daemon:
+        process = psutil.Process(daemon.process.pid)
+        turn()
+        loaded = [usage()]
+        wait_until(lambda: daemon.log("unloaded"))
+        unloaded = [usage()]
+        for _ in range(count):
+            assert turn() > 0
+            loaded.append(usage())
+            daemon.admin("unload")
+            unloaded.append(usage())
+        seconds = statistics.median(line["seconds"] for line in daemon.log() if line["event"] == "loaded")
+    every = max(count // 5, 1)
+    figures = {"mib_threads_descriptors": {"loaded": loaded[::every], "unloaded": unloaded[::every]}, "load": seconds}
+    assert all(full[0] - empty[0] > 400 for full, empty in zip(loaded, unloaded, strict=True)), figures
+    assert all(last - first <= room for first, last, room in zip(unloaded[1], unloaded[-1], (20, 4, 4), strict=True)), (
+        figures
+    )
+    return figures
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("test", choices=["kills", "requests"])
+    parser.add_argument("test", choices=["kills", "requests", "unloads"])
     parser.add_argument("count", type=int, nargs="?")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         scripted_model.build(model := Path(scratch) / "model", scripted_model.TEMPLATE, scripted_model.SCRIPTS, False)
-        test, default = {"kills": (kills, 200), "requests": (requests, 5000)}[args.test]
+        test, default = {"kills": (kills, 200), "requests": (requests, 5000), "unloads": (unloads, 50)}[args.test]
         print(test(model, Path(scratch) / "home", args.count or default))

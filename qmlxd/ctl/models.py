@@ -51,7 +51,7 @@ def pull(
 
     disable_progress_bars()
     download = Download()
-    with watching(lambda: download.status):
+    with watching(lambda: download.latest):
         folder = download.model(source)
     show(
         {"name": name, "model": source, "folder": str(folder), "configured": source in sources.values()},

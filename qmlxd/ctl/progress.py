@@ -71,6 +71,7 @@ def watching(current: Callable[[], DownloadStatus | None]) -> Iterator[None]:
         meter = Meter()
         while not over.wait(_REFRESH_SECONDS):
             meter.show(current())
+        meter.show(current())
         meter.close()
 
     watcher = threading.Thread(target=watch)

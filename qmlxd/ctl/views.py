@@ -4,6 +4,7 @@ import json
 import time
 
 from rich.console import Console, Group, RenderableType
+from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
@@ -219,7 +220,9 @@ def sessions(report: Json) -> RenderableType:
     """Each has a row of figures, and below it a line that says whose it is."""
     if not report["sessions"]:
         return "No sessions yet."
-    lines = [Text(_SESSION_ROW.format("Session", "Context", "Reuse", "GPU", "On disk", "Next"), "bold")]
+    lines: list[RenderableType] = [
+        Text(_SESSION_ROW.format("Session", "Context", "Reuse", "GPU", "On disk", "Next"), "bold")
+    ]
     for row in report["sessions"]:
         figures = (
             f"{row['context_tokens']:,}",
@@ -229,7 +232,7 @@ def sessions(report: Json) -> RenderableType:
         )
         lines.append(Text(_SESSION_ROW.format(printable(row["session"]), *figures, "warm" if row["warm"] else "cold")))
         if about := _about_session(row):
-            lines.append(plain(f"  {about}", "dim"))
+            lines.append(Padding(plain(about, "dim"), (0, 0, 0, 2), expand=False))
     return Group(*lines)
 
 

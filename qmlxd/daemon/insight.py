@@ -33,6 +33,7 @@ class Insight:
             known[conversation.owner.session].append(conversation)
         anchors = [each.first_words_at for conversations in known.values() for each in conversations]
         words = reading.first_words(self._lifecycle.services, [anchor for anchor in anchors if anchor])
+        unsaved = reading.first_words_of_the_open(self._lifecycle.services)
         open_now = {request.session: request for request in snapshot.open}
 
         def about(name: str) -> Json:
@@ -40,7 +41,8 @@ class Insight:
             readable = (words[each.first_words_at] for each in conversations if each.first_words_at in words)
             wish = wishes.of(name)
             seen = _last_seen(open_now.get(name), known[name], stored.get(name))
-            return seen | {"first_words": next(readable, None), "pinned": wish.pinned, "priority": wish.priority}
+            first_words = next(readable, unsaved.get(name))
+            return seen | {"first_words": first_words, "pinned": wish.pinned, "priority": wish.priority}
 
         rows = [row | about(row["session"]) for row in reports.sessions(snapshot, stored)]
         return {"sessions": sorted(rows, key=lambda row: -(row["last_seen"] or 0))}

@@ -16,6 +16,16 @@ def first_words(services: Iterable[Service], anchors: list[Anchor]) -> dict[Anch
     return {anchor: excerpts.first_words(*held) for anchor, held in _read(services, anchors).items()}
 
 
+def first_words_of_the_open(services: Iterable[Service]) -> dict[str, str | None]:
+    """By session."""
+    words = {}
+    for service in services:
+        with service.jobs.changed:
+            jobs = {job.progress.session: job for job in service.jobs.queue}
+        words |= {name: excerpts.first_words_of(job, service.model.builder.vocabulary) for name, job in jobs.items()}
+    return words
+
+
 def words_of(services: Iterable[Service], miss: Miss) -> Json:
     """What was sent, and what the cache held in its place. Either is empty once it has left the cache."""
     anchors = [anchor for anchor in (miss.sent_at, miss.cached_at) if anchor]

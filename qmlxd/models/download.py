@@ -15,12 +15,13 @@ from qmlxd.models.locate import NotDownloadedError, locate, locate_head, preview
 class Download:
     def __init__(self) -> None:
         self.status: DownloadStatus | None = None  # while one is under way
+        self.latest: DownloadStatus | None = None  # of a model, afterwards too
 
     def model(self, name: str) -> Path:
         """With no network, if it is on this disk."""
         with suppress(NotDownloadedError):
             return locate(name, download=False)
-        self.status = status = DownloadStatus(name)
+        self.status = self.latest = status = DownloadStatus(name)
         with suppress(UserError):  # the download itself will say what is wrong
             status.total_bytes = preview(name).missing_bytes
         try:

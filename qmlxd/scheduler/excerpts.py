@@ -27,8 +27,21 @@ def anchor(job: Job, store: Store) -> None:
     if progress.miss:
         progress.miss.sent_at = around(store, tokens, progress.miss.position)
     if job.first_words:
-        start, end = job.first_words
-        progress.first_words_at = store.anchor(tokens[: min(end, start + _FIRST_WORDS_TOKENS)], start)
+        start, end = _first_words_in(job.first_words)
+        progress.first_words_at = store.anchor(tokens[:end], start)
+
+
+def first_words_of(job: Job, vocabulary: Vocabulary) -> str | None:
+    """While it is open, and the cache may not hold them yet."""
+    if not job.first_words:
+        return None
+    start, end = _first_words_in(job.first_words)
+    return first_words(job.prompt.tokens[start:end], vocabulary)
+
+
+def _first_words_in(message: tuple[int, int]) -> tuple[int, int]:
+    start, end = message
+    return start, min(end, start + _FIRST_WORDS_TOKENS)
 
 
 def around(store: Store, tokens: Tokens, position: int) -> Anchor | None:

@@ -207,7 +207,7 @@ def _shows_damage(error: Exception) -> bool:
     if isinstance(error, sqlite3.Error):
         code = getattr(error, "sqlite_errorcode", sqlite3.SQLITE_CORRUPT) & 0xFF
         return code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR)
-    return isinstance(error, msgspec.MsgspecError | TypeError)
+    return isinstance(error, msgspec.MsgspecError | TypeError | UnicodeDecodeError)
 
 
 def _connect(file: Path) -> sqlite3.Connection:
@@ -217,6 +217,7 @@ def _connect(file: Path) -> sqlite3.Connection:
     database = sqlite3.connect(file, timeout=_BUSY_SECONDS)
     try:
         database.row_factory = sqlite3.Row
+        database.execute("SELECT * FROM sqlite_schema").fetchall()  # a damaged file's version means nothing
         (version,) = database.execute("PRAGMA user_version").fetchone()
         if version > VERSION:
             raise _NewerError("a newer qmlxd has written it")

@@ -282,4 +282,5 @@ def test_connect_prints_the_real_port_and_context(user, daemon):
         "model",
         "context",
         "needs_key",
+        "images",
     }

@@ -7,8 +7,9 @@ import json
 import shutil
 
 import numpy as np
+from prometheus_client.parser import text_string_to_metric_families
 
-from tests.support import ROOT, report, result
+from tests.support import ROOT, ask, prose, report, result, user
 from tools.process import Daemon
 
 STORED = ROOT / "tests/data/format-1-folder"
@@ -33,3 +34,23 @@ def test_the_first_releases_cache_opens_whole_and_every_conversation_hits(tmp_pa
                 assert np.allclose(result(response.json()).logprobs, request["logprobs"], atol=1e-4)
         daemon.settle()
         assert stored <= {path.name for path in daemon.records()}
+
+
+def fields_of(value, prefix=""):
+    if isinstance(value, list):
+        return {field for each in value for field in fields_of(each, prefix)}
+    if isinstance(value, dict):
+        return {field for key, each in value.items() for field in {prefix + key, *fields_of(each, f"{prefix}{key}.")}}
+    return set()
+
+
+def test_reports_keep_the_first_releases_fields_and_metrics_exactly_their_labels(daemon):
+    """The file holds what that commit gave after one request."""
+    first = json.loads((ROOT / "tests/data/first-release-fields.json").read_text())
+    ask(daemon, [user(prose(50, seed=2026))])
+    families = text_string_to_metric_families(daemon.http.get("/metrics").text)
+    metrics = {" ".join([sample.name, *sorted(sample.labels)]) for family in families for sample in family.samples}
+    assert set(first.pop("/metrics")) <= metrics
+    for name, fields in first.items():
+        answer = daemon.http.get(name).json() if name.startswith("/") else report(daemon, name)
+        assert set(fields) <= fields_of(answer)

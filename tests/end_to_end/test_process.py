@@ -82,10 +82,10 @@ import time
 from qmlxd.cli import main
 from qmlxd.engine.network import Network
 prefill = Network.prefill
-def sabotaged(self, cache, tokens):
+def sabotaged(self, cache, tokens, *more):
     if tokens.size > 100:
         {fault}
-    return prefill(self, cache, tokens)
+    return prefill(self, cache, tokens, *more)
 Network.prefill = sabotaged
 main()
 """

@@ -268,7 +268,7 @@ def test_a_named_head_must_exist_and_be_for_this_model(model, with_head, tmp_pat
 def test_a_download_includes_the_side_file_and_an_earlier_one_still_starts(with_head, monkeypatch):
     asked = []
 
-    def snapshot_download(name, allow_patterns, local_files_only=False):
+    def snapshot_download(name, allow_patterns, local_files_only=False, tqdm_class=None):
         side_files = ["mtp.safetensors", "optiq/mtp.safetensors"]
         asked.append(list(locate.filter_repo_objects(side_files, allow_patterns=allow_patterns)))
         if local_files_only:

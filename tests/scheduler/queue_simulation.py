@@ -25,6 +25,7 @@ class Work:
     prompt: int = 0  # tokens still to compute
     reply: int = 0
     then: "Work | None" = None  # the agent's next turn, whose `arrives` counts from the end of this one
+    priority: str = "normal"
     ended: float | None = None
     served: float = 0
 
@@ -114,6 +115,6 @@ class Simulation:
     def _admit(self):
         for work in [work for work in self.coming if work.arrives <= self.now]:
             self.coming.remove(work)
-            self._queue.add(work, work.session)
+            self._queue.add(work, work.session, work.priority)
             self._leads.setdefault(work.session, 0)
             self._waits.setdefault(work.session, 0)

@@ -153,3 +153,20 @@ def test_a_session_cannot_shed_its_lead_by_leaving():
 )
 def test_a_slice_outweighs_a_switch_but_keeps_nobody_waiting_for_long(switch_seconds, chunk_seconds, seconds):
     assert time_slice(switch_seconds, chunk_seconds) == seconds
+
+
+@pytest.mark.parametrize(
+    ("priorities", "weights"),
+    [(["high", "normal"], [4, 1]), (["normal", "low"], [4, 1]), (["high", "high", "normal", "low"], [16, 16, 4, 1])],
+)
+def test_priorities_weight_the_shares_and_a_low_one_still_gets_its_turns(priorities, weights):
+    works = [Work(f"session {n}", reply=ENDLESS, priority=priority) for n, priority in enumerate(priorities)]
+    Simulation(works).run(until=8 * HOUR)
+    shares = [8 * HOUR * weight / sum(weights) for weight in weights]
+    assert [work.served for work in works] == pytest.approx(shares, rel=0.15)
+
+
+def test_a_low_sessions_short_turn_does_not_wait_for_a_high_ones_long_reply():
+    short = Work("low", arrives=500, prompt=200, reply=30, priority="low")
+    Simulation([Work("high", reply=ENDLESS, priority="high"), short]).run(until=HOUR)
+    assert short.ended - short.arrives <= short.seconds_alone + ONE_TURN

@@ -92,3 +92,51 @@ def test_a_control_character_in_the_served_name_is_refused_from_every_source(tmp
 def test_a_served_name_may_be_in_any_script(tmp_path):
     name = "通义\u00a0é 👩\u200d💻"
     assert load(tmp_path, "", {"served_model_name": name}).model_name == name
+
+
+def test_tables_name_models_and_presets_and_inherit_the_rest(tmp_path):
+    text = """
+        model = "org/big"
+        mtp_model = "org/head"
+        default_top_k = 5
+        [models.Qwen3.5-4B]
+        model = "org/small"
+        [models."careful one"]
+        default-temperature = "0.2"
+    """
+    named = load(tmp_path, text).by_name()
+    shown = {
+        name: (each.model, each.mtp_model, each.default_top_k, each.default_temperature) for name, each in named.items()
+    }
+    assert shown == {
+        "org/big": ("org/big", "org/head", 5, None),
+        "Qwen3.5-4B": ("org/small", None, 5, None),
+        "careful one": ("org/big", "org/head", 5, 0.2),
+    }
+
+
+@pytest.mark.parametrize(
+    ("text", "says"),
+    [
+        ('models = ["a"]', r"written \[models.NAME\]"),
+        ('[models]\na = "org/a"', r"models.a must be a table"),
+        ("[models.a]\nport = 1", "port stands at the top, before the first table"),
+        ('[models.a]\nmodle = "x"', r"\[models.a\] unknown setting 'modle'; the nearest known one is 'model'"),
+        ("[models.a]\ndefault_top_p = 2", r"\[models.a\] default_top_p"),
+        ('[models."a.b"]\n[models.a.b]', "the same name"),
+        ('[models."a\\u001b"]', "cannot be a model's name"),
+        ("".join(f"[models.m{n}]\n" for n in range(65)), "more than 64"),
+        ("idle_unload = 30", "idle_unload"),
+    ],
+    ids=lambda value: value[:30],
+)
+def test_a_mistake_in_a_table_or_a_time_is_named(tmp_path, text, says):
+    with pytest.raises(UserError, match=says):
+        load(tmp_path, text)
+
+
+@pytest.mark.parametrize(
+    ("typed", "seconds"), [("0", 0), ('"never"', 0), ('"3s"', 3), ('"90 min"', 5400), ('"1.5H"', 5400)]
+)
+def test_the_idle_time_as_people_type_it(tmp_path, typed, seconds):
+    assert load(tmp_path, f"idle_unload = {typed}").idle_unload == seconds

@@ -14,8 +14,10 @@ import pytest
 from qmlxd.api.responses_memory import Memory
 from qmlxd.core.errors import UserError
 from qmlxd.daemon.care import Care
+from qmlxd.daemon.insight import Insight
 from qmlxd.store.disk.folder import Folder
 from qmlxd.store.maintenance import Maintenance
+from qmlxd.store.store import Store, Unsettled
 from tests.store.disks import READING_CALLS, before_each, fill_the_disk, refuse
 from tests.store.small_store import files, files_that_hold, new_store, restore, running, save, text
 from tests.support import PATIENCE, TAIL, Local, distance, prose, user, wait_until
@@ -295,8 +297,9 @@ def test_a_disk_that_is_slow_to_wake_does_not_cost_the_tree(model, tmp_path, mon
 
 def test_a_session_that_the_disk_cannot_clear_leaves_no_text_in_memory(local):
     local.ask([user("my password " + prose(50))], "alice")
-    admin = Care(local.lifecycle, local.ledger, Memory())
-    assert admin.why()["miss"]
-    with patch.object(Maintenance, "run", side_effect=UserError("the disk")), pytest.raises(UserError):
-        admin.cache("forget", ["alice"])
-    assert admin.why()["miss"] is None
+    care = Care(local.lifecycle, local.ledger, Memory())
+    insight = Insight(local.lifecycle, local.ledger)
+    assert "password" in insight.why()["miss"]["new"]
+    with patch.object(Store, "settle", return_value=Unsettled("the disk", [])), pytest.raises(UserError, match="disk"):
+        care.cache("forget", ["alice"])
+    assert insight.why()["miss"] is None

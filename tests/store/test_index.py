@@ -59,17 +59,18 @@ def test_eviction_takes_the_lowest_tier_and_no_more_than_it_needs(seed):
     policy = cache.index.policy
     clock = cache.index.clock = Clock()
     store = cache.store = Model(cache.store, cache.index.tree, cache.sizes, space.limit, clock)
-    choose = policy.victim
+    choose = policy.choice
 
     def checked(highest):
-        victim = choose(highest)
+        choice = choose(highest)
+        victim = choice and choice.record
         store.check(victim)
         if victim:
             assert not victim.pins or max(victim.pins) < victim.meta.end
             assert is_clearing or store.size > space.limit - 2 * cache.sizes.state
-        return victim
+        return choice
 
-    policy.victim = checked
+    policy.choice = checked
     is_clearing = False
     reader = being_read = None
     for turn in traffic(rng, requests=150, at_once=rng.randint(2, 8)):

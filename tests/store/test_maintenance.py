@@ -116,7 +116,8 @@ def test_what_a_request_came_to_need_since_the_plan_is_kept(local):
 def test_a_copy_of_the_index_evicts_as_the_original_and_leaves_it_alone(seed):
     def empty(policy):
         order = []
-        while victim := policy.victim(Tier.SHARED):
+        while choice := policy.choice(Tier.SHARED):
+            victim = choice.record
             if isinstance(victim, Segment) and any(victim.uses()):
                 victim = min(victim.children.values(), key=lambda child: child.place, default=victim)
             order.append(victim.meta.id)

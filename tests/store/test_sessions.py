@@ -181,7 +181,7 @@ def test_the_table_and_the_json_agree(model, tmp_path):
         daemon.settle()
         assert [(row["warm"], row["bytes"] > 0) for row in report(daemon, "sessions")["sessions"]] == [(False, True)]
         ask(daemon, [user(prose(100, 2))], "short")
-        rows = [line.split() for line in daemon.ctl("sessions").stdout.splitlines()[1:]]
+        rows = [line.split() for line in daemon.ctl("sessions").stdout.splitlines()[1:] if line[0] != " "]
     assert {row[0]: row[-1] for row in rows} == {"short": "warm", "too-long": "cold"}
 
 

@@ -41,7 +41,7 @@ function ago(time) {
 }
 
 function list({ rows, showsAll: all }) {
-  if (!rows.length) return quiet("None yet. Start an agent with `qmlxctl launch`, or say something in the chat.");
+  if (!rows.length) return quiet("None yet. Start an agent with qmlxctl launch, or say something in the chat.");
   const toggle = () => {
     showsAll = !all;
     showConversations();

@@ -57,7 +57,7 @@ async function showAsGuest(isReady) {
     const { data } = await ask("/v1/models");
     offerModels(data.map((card) => ({ name: card.id, images: card.input_modalities.includes("image") })));
   }
-  return linkIsTooOld && "This link has expired; run `qmlxctl ui` for a new one.";
+  return linkIsTooOld && "This link has expired; run qmlxctl ui for a new one.";
 }
 
 function explainRefusal(error) {

@@ -175,7 +175,7 @@ class Folder:
         """The newest tree of this identity whose probe agrees with today's numerics, or the path for a new one."""
         prefix = f"tree-{identity}-"
         candidates = [path for path in _entries(self.root) if path.name.startswith(prefix)]
-        for tree in sorted(candidates, key=modified, reverse=True):
+        for tree in patiently(lambda: sorted(candidates, key=modified, reverse=True)):
             info = _wait_for_info(tree)
             if info and info.format == FORMAT and agrees(info.probe):
                 return tree

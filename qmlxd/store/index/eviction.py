@@ -213,13 +213,8 @@ class Policy:
             return None if is_needed else Rank(Tier.DEAD, record.meta.created)
         return None if record.pins else self._rank_of_state(record)
 
-    def victim(self, highest: Tier) -> Record | None:
-        """The record to evict next, from no higher tier than `highest`."""
-        choice = self.choice(highest)
-        return choice.record if choice else None
-
     def choice(self, highest: Tier) -> Choice | None:
-        """The same, with its rank."""
+        """The record to evict next, from no higher tier than `highest`."""
         top = self._top()
         choices = [top] if top else []
         nothing_is_idle = top is None or top.rank.tier > Tier.IDLE

@@ -1,0 +1,62 @@
+"""`qmlxctl pull`, and a download under the service, from a hub on loopback."""
+
+import os
+import pty
+import re
+import shutil
+from contextlib import suppress
+
+import mlx.core as mx
+import pytest
+
+from tests.stand_ins import Account, Hub, finish
+from tests.support import ask, user, wait_until
+from tools.process import BIN, PATIENCE, spawn
+
+NAME = "some/where"
+
+
+@pytest.fixture(scope="module")
+def heavy(other_model, tmp_path_factory):
+    """Padded, so that its download can be held half-way."""
+    folder = shutil.copytree(other_model, tmp_path_factory.mktemp("heavy") / "model")
+    weights = mx.load(str(other_model / "model.safetensors"))
+    mx.save_safetensors(str(folder / "model.safetensors"), weights, {"format": "mlx", "padding": "x" * 15 * 2**20})
+    return folder
+
+
+@pytest.fixture
+def own_hub(heavy):
+    with Hub() as it:
+        it.add_folder(NAME, heavy)
+        yield it
+
+
+def test_pull_draws_a_bar_and_a_running_daemon_then_serves_the_model(daemon, own_hub):
+    terminal, its_end = pty.openpty()
+    env = daemon.env | own_hub.env | {"TERM": "xterm"}
+    pulling = spawn([BIN / "qmlxctl", "pull", "later"], env=env, stdout=its_end, stderr=its_end)
+    os.close(its_end)
+    drawn = b""
+    with suppress(OSError):  # Linux's way to say that the other end has closed
+        while more := os.read(terminal, 4096):
+            drawn += more
+    os.close(terminal)
+    assert pulling.wait(PATIENCE) == 0
+    assert re.search(r"━.*(\d+\.\d)/\1 MiB", drawn.decode())
+    assert ask(daemon, [user("Hi.")], model="later").text == "Other speaking."
+
+
+def test_the_services_download_shows_in_status_and_in_launch(own_hub, tmp_path):
+    own_hub.large_files_may_end.clear()
+    with Account(tmp_path) as account:
+        account.env |= own_hub.env
+        assert account.ctl("service", "install", NAME, "--port", "0").returncode == 0
+        wait_until(lambda: (account.report("status")["download"] or {"done_bytes": 0})["done_bytes"] > 2**20)
+        download = account.report("status")["download"]
+        assert download["done_bytes"] < download["total_bytes"] == sum(own_hub.models[NAME].sizes.values())
+        assert re.search(rf"{NAME}.*\d+%", account.ctl("status").stdout)
+        launching = account.start(BIN / "qmlxctl", "launch", "codex")
+        assert any(f"Downloading {NAME}" in line for line in launching.stderr)
+        own_hub.large_files_may_end.set()
+        assert finish(launching).returncode == 0

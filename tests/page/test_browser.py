@@ -1,0 +1,141 @@
+"""The page in a real browser."""
+
+import re
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from playwright.sync_api import expect
+
+from tests.images.pictures import BLUE, DONE, filled
+from tests.page.conftest import KEY, MARKUP
+from tests.support import SLOW_TO_LOAD, prose, user
+from tools.browser import PROGRAM, chromium, owners_link
+from tools.process import Daemon
+
+pytestmark = pytest.mark.skipif(not PROGRAM, reason="needs Chromium or Chrome; Debian's package is `chromium`")
+expect.set_options(timeout=60_000)
+PASTE = """(box, bytes) => {
+    const clipboardData = new DataTransfer();
+    clipboardData.items.add(new File([new Uint8Array(bytes)], "shot.png", {type: "image/png"}));
+    box.dispatchEvent(new ClipboardEvent("paste", {clipboardData}));
+}"""
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with chromium() as it:
+        yield it
+
+
+@pytest.fixture
+def page(browser):
+    """It must raise no error, break no policy and ask no other host."""
+    faults = []
+    with browser.new_context() as context:
+        page = context.new_page()
+        page.on("pageerror", faults.append)
+        page.on("console", lambda message: "Policy" in message.text and faults.append(message.text))
+        page.on("request", lambda sent: sent.url.startswith(("http://127.0.0.1:", "data:")) or faults.append(sent.url))
+        yield page
+    assert not faults
+
+
+@pytest.fixture
+def owner(page, daemon):
+    page.goto(owners_link(daemon))
+    expect(page.locator("#sessions")).to_be_visible()
+    return page
+
+
+def say(page, text):
+    page.fill("#message", text)
+    page.keyboard.press("Enter")
+    return page.locator("#turns .assistant").last
+
+
+def send(daemon, text, session):
+    headers = {"x-api-key": KEY, "x-session-id": session}
+    return daemon.http.post("/v1/chat/completions", json={"messages": [user(text)]}, headers=headers)
+
+
+def test_the_chat_streams_takes_a_pasted_image_and_shows_what_each_turn_reused(owner):
+    assert "token" not in owner.url
+    first = say(owner, f"Zebra {prose(100)}")
+    expect(first).to_contain_text(re.compile(r"A greeting will do\..*Hello there\..*Reused 0 of"))
+    owner.locator("#message").evaluate(PASTE, list(filled(BLUE)))
+    expect(owner.locator("#attached img")).to_be_visible()
+    expect(say(owner, "And this?")).to_contain_text(re.compile(rf"{DONE}.*Reused 1\d\d of"))
+    turns = owner.locator("#sessions li", has_text="Zebra").get_by_role("button")
+    expect(turns).to_have_count(2)
+    expect(turns.last).to_have_accessible_name(re.compile(r"Turn 2: 1\d\d restored, \d+ computed"))
+    expect(owner.locator("#stats")).to_contain_text("browser")
+
+
+def test_a_running_job_shows_and_escape_stops_it(owner, daemon):
+    reply = say(owner, prose(150_000))
+    expect(owner.locator("#now")).to_contain_text("Reading the prompt")
+    with ThreadPoolExecutor() as pool:
+        other = pool.submit(send, daemon, prose(150_000, 1), "another")
+        expect(owner.locator("#now li")).to_have_count(2)
+        owner.keyboard.press("Escape")
+        expect(reply).to_contain_text("Stopped.")
+        expect(owner.locator("#now li")).to_have_count(1)
+        owner.get_by_role("button", name="Cancel").press("Enter")
+    assert other.result().json()["error"]["code"] == "cancelled"
+    expect(owner.locator("#now")).to_contain_text("Idle")
+
+
+def test_what_clients_and_the_model_wrote_stays_text(owner, daemon):
+    rest = prose(100, 2)
+    for word in ("<i>old</i>", "<i>new</i>"):
+        send(daemon, f"{MARKUP} and then comes the {word} part: {rest}", "<script>x</script>")
+    expect(owner.locator("#sessions")).to_contain_text(MARKUP)
+    expect(owner.locator("#sessions")).to_contain_text("<script>x</script>")
+    expect(owner.locator("#why ins")).to_contain_text("new</i>")
+    expect(say(owner, "CUE_MARKUP")).to_contain_text(f"<b>Bold</b>{MARKUP}")
+    expect(owner.locator("main :is(img, script, b, i)")).to_have_count(0)
+
+
+def test_a_guest_needs_the_key_and_sees_no_conversation(page, daemon):
+    send(daemon, "My secret plan", "private")
+    page.goto(f"{daemon.url}/ui#token=old")
+    page.get_by_label("API key").fill(KEY)
+    page.keyboard.press("Enter")
+    expect(page.locator("#notice")).to_contain_text("This link has expired")
+    expect(say(page, "Hi.")).to_contain_text("Hello there.")
+    expect(page.locator("#guest")).to_be_visible()
+    assert "secret plan" not in page.content()
+
+
+def test_it_fits_a_narrow_window_follows_the_dark_and_is_reached_by_keyboard(owner, daemon):
+    send(daemon, "w" * 300, "s" * 128)
+    expect(owner.locator("#sessions")).to_contain_text("s" * 128)
+    owner.set_viewport_size({"width": 340, "height": 700})
+    assert owner.locator("html").evaluate("html => html.scrollWidth") <= 340
+    colours = set()
+    for scheme in ("light", "dark"):
+        owner.emulate_media(color_scheme=scheme)
+        colours.add(owner.locator("body").evaluate("body => getComputedStyle(body).color"))
+    assert len(colours) == 2
+    owner.keyboard.press("Tab")
+    owner.keyboard.press("Enter")
+    expect(owner.locator("#message")).to_be_focused()
+
+
+def test_it_says_when_the_daemon_is_loading_unloaded_or_gone(page, model, tmp_path):
+    with Daemon(model, tmp_path, command=SLOW_TO_LOAD) as daemon:
+        page.goto(owners_link(daemon))
+        state = page.locator("#state")
+        expect(state).to_have_text("Ready")
+        expect(page.locator("#sessions")).to_contain_text("None yet")
+        daemon.admin("unload")
+        expect(state).to_have_text("Unloaded")
+        (tmp_path / "hold").touch()
+        reply = say(page, "Hi.")
+        expect(state).to_have_text("Loading")
+        (tmp_path / "hold").unlink()
+        expect(reply).to_contain_text("Hello there.")
+    expect(state).to_have_text("Gone")
+    say(page, "Still there?")
+    expect(page.locator("#chat-problem")).to_contain_text("Not sent")
+    expect(page.locator("#message")).to_have_value("Still there?")
