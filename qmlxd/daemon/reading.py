@@ -18,7 +18,7 @@ def first_words(services: Iterable[Service], anchors: list[Anchor]) -> dict[Anch
 
 def first_words_of_the_open(services: Iterable[Service]) -> dict[str, str | None]:
     """By session."""
-    words = {}
+    words: dict[str, str | None] = {}
     for service in services:
         with service.jobs.changed:
             jobs = {job.progress.session: job for job in service.jobs.queue}
