@@ -24,12 +24,13 @@ from tools.replay import Client, user
 STORE_PROBE = """
 import sys
 from pathlib import Path
+from qmlxd.engine import device
 from qmlxd.telemetry import log
 from tools.bench import store
 from tools.bench.rows import timed
 
 log.configure(None, to_stderr=False)
-store.device.check_in_place()
+device.check_in_place()
 tokens = store.SIZES["32k"]
 cache = store.synthetic(tokens + 512 * int(sys.argv[2]), "native")
 with store.conversation(Path(sys.argv[1]), cache, tokens) as saved:
