@@ -3,9 +3,10 @@
 import json
 import os
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 import structlog
 from msgspec.structs import replace
@@ -16,7 +17,11 @@ from qmlxd.core.request import Json
 from qmlxd.daemon import sockets
 from qmlxd.settings import flags, paths, settings
 from qmlxd.settings.flags import Flags
+from qmlxd.settings.settings import Settings
 from qmlxd.telemetry import log as logs
+
+if TYPE_CHECKING:
+    from qmlxd.daemon.leading import Cluster
 
 log = structlog.get_logger()
 
@@ -54,7 +59,7 @@ def _refuse_without_key(config_flag: str | None) -> NoReturn:
     )
 
 
-def _serve(given: Flags) -> int:
+def _serve(given: Flags, flush_log: Callable[[], None]) -> int:
     def notes() -> None:
         reasons = [f"{flag}: {flags.QMLX_FLAGS[flag].why}" for flag in given.ignored]
         if reasons:
@@ -65,11 +70,20 @@ def _serve(given: Flags) -> int:
     chosen = settings.load(given.settings, given.config)
     if given.needs_key and not chosen.api_key:
         _refuse_without_key(given.config)
-    sockets.announce(chosen.port)
 
-    from qmlxd.daemon.daemon import run  # `--help` and qmlxctl need none of it
+    def serve(served: Settings, cluster: "Cluster | None" = None) -> int:
+        sockets.announce(served.port)
 
-    return run(chosen, given.launchd, notes)
+        from qmlxd.daemon.daemon import run  # `--help` and qmlxctl need none of it
+
+        return run(served, given.launchd, notes, cluster)
+
+    if not chosen.cluster:
+        return serve(chosen)
+
+    from qmlxd.cluster.start import take_part  # it imports MLX
+
+    return take_part(chosen, serve, flush_log)
 
 
 def _inspect(given: Flags) -> Json:
@@ -85,9 +99,9 @@ def _inspect(given: Flags) -> Json:
     return inspection.of_restore(chosen)
 
 
-def _run(given: Flags) -> int:
+def _run(given: Flags, flush_log: Callable[[], None]) -> int:
     if not given.inspect:
-        return _serve(given)
+        return _serve(given, flush_log)
     print(json.dumps(_inspect(given)), flush=True)
     return 0
 
@@ -104,7 +118,7 @@ def main() -> NoReturn:
     launchd = "--launchd" in sys.argv  # also when the rest of the line cannot be parsed
     flush = logs.configure(paths.log_file(), to_stderr=not launchd)
     try:
-        status = _run(flags.parse(sys.argv[1:]))
+        status = _run(flags.parse(sys.argv[1:]), flush)
     except UserError as error:
         message = printable(error)
         if launchd:

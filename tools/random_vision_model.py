@@ -40,8 +40,8 @@ PREPROCESSOR = {
 }  # fmt: skip
 
 
-def language_shapes():
-    model = qwen3_5_moe.Model(qwen3_5_moe.ModelArgs("qwen3_5_moe", json.loads(json.dumps(TEXT))))
+def language_shapes(text):
+    model = qwen3_5_moe.Model(qwen3_5_moe.ModelArgs("qwen3_5_moe", json.loads(json.dumps(text))))
     shapes = {}
     for name, array in tree_flatten(model.language_model.parameters()):
         name = name.replace("model.", "model.language_model.")
@@ -64,7 +64,9 @@ def random_weight(name, shape):
     return mx.array(scale * values + is_a_gain, mx.float32)
 
 
-def build(out):
+def build(out, **sizes):
+    """`sizes` replace those of the language model."""
+    text = TEXT | sizes
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     tokenizer = Tokenizer(models.BPE({character: number for number, character in enumerate(alphabet)}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
@@ -75,10 +77,10 @@ def build(out):
     tower = tower_shapes(TOWER)
     width, frames, *patch, channels = tower["patch_embed.proj.weight"]
     tower["patch_embed.proj.weight"] = (width, channels, frames, *patch)
-    shapes = language_shapes() | {f"model.visual.{name}": shape for name, shape in tower.items()}
+    shapes = language_shapes(text) | {f"model.visual.{name}": shape for name, shape in tower.items()}
     ids = {name: tokenizer.token_to_id(token) for name, token in VISION_TOKENS.items()}
     files = {
-        "config.json": {"model_type": "qwen3_5_moe", "text_config": TEXT, "vision_config": TOWER, **ids},
+        "config.json": {"model_type": "qwen3_5_moe", "text_config": text, "vision_config": TOWER, **ids},
         "preprocessor_config.json": PREPROCESSOR,
         "tokenizer_config.json": {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "<|im_end|>"},
     }

@@ -18,7 +18,6 @@ from qmlxd.api.backend import Backend, Card
 from qmlxd.api.chat import Chat
 from qmlxd.api.completions import Completions
 from qmlxd.api.exchange import Generate, json_response
-from qmlxd.api.heap import Sweeper
 from qmlxd.api.linger import lingering
 from qmlxd.api.messages import Messages
 from qmlxd.api.page import Page
@@ -26,6 +25,7 @@ from qmlxd.api.protocol import Adapter
 from qmlxd.api.responses import Responses
 from qmlxd.api.responses_memory import Memory
 from qmlxd.core.errors import RequestError, one_line
+from qmlxd.core.heap import Sweeper
 from qmlxd.core.ids import without_secret
 from qmlxd.core.request import Json
 from qmlxd.settings.settings import Settings

@@ -14,6 +14,7 @@ DaemonState = Literal["loading", "ready", "stopping", "failed"]
 Residence = Literal["loaded", "loading", "unloaded"]  # of the weights
 ModelState = Literal[Residence, "not downloaded", "failed"]
 Priority = Literal["high", "normal", "low"]
+ClusterMode = Literal["tensor", "pipeline"]
 Phase = Literal["queued", "restore", "prefill", "decode", "paused", "done"]
 
 
@@ -37,6 +38,27 @@ class MemoryStatus(MemoryPlan):
     pool_bytes: int
     head_bytes: int = 0  # of the prediction head
     tower_bytes: int = 0  # of the vision tower, once an image needs it
+
+
+class RankStatus(Struct):
+    rank: int
+    host: str
+    heartbeat_age_seconds: float
+    plan: MemoryPlan | None  # of its share, once the model has been opened
+    active_bytes: int
+    peak_bytes: int
+    pool_bytes: int
+
+    def describe(self) -> str:
+        room = f" of {format_bytes(self.plan.working_set_bytes)}" if self.plan else ""
+        memory = f"{format_bytes(self.active_bytes)}{room}, peak {format_bytes(self.peak_bytes)}"
+        heard = f"last heartbeat {self.heartbeat_age_seconds:.1f} s ago" if self.rank else "this machine"
+        return f"{self.host}: {memory}; {heard}"
+
+
+class ClusterStatus(Struct):
+    mode: ClusterMode
+    ranks: list[RankStatus]
 
 
 class CacheStatus(Struct, kw_only=True):
@@ -159,3 +181,4 @@ class Status(Struct, kw_only=True):
     idle_unload_seconds: float = 0
     models: list[ModelStatus] = []
     download: DownloadStatus | None = None
+    cluster: ClusterStatus | None = None

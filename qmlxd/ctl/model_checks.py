@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from qmlxd.core import volumes
 from qmlxd.core.errors import TransientError, UserError
 from qmlxd.core.request import Json
-from qmlxd.core.status import MemoryPlan, Status
+from qmlxd.core.status import ClusterStatus, MemoryPlan, Status
 from qmlxd.core.units import format_bytes
 from qmlxd.ctl import client, estimate
 from qmlxd.ctl.finding import Finding
@@ -39,6 +39,9 @@ def examine(chosen: Settings, config: str | None, status: Status | None, restore
     if status and not status.memory:
         yield from _while_loading(chosen, config, status)
         return
+    if not status and chosen.cluster:
+        yield Finding("model", "skip", "only the running ranks know whether it fits", "Run this again once they run.")
+        return
     if not status and _head_is_missing(chosen):
         detail = f"{chosen.mtp_model} is not downloaded yet, so the model is checked without it"
         yield Finding("head", "skip", detail, "The first start downloads it.")
@@ -46,7 +49,8 @@ def examine(chosen: Settings, config: str | None, status: Status | None, restore
     try:
         if status and status.memory:
             loaded = (each.name for each in status.models if each.state == "loaded")
-            yield _fit(status.memory, next(loaded, status.model))
+            name = next(loaded, status.model)
+            yield from _ranks(status.cluster, name) if status.cluster else [_fit(status.memory, name)]
             if status.images is not None:  # a daemon that was started before an upgrade does not say
                 yield _images(status.why_no_images)
         else:
@@ -66,6 +70,8 @@ def examine(chosen: Settings, config: str | None, status: Status | None, restore
 
 def examine_the_others(chosen: Settings, config: str | None, status: Status | None) -> Iterator[Finding]:
     """The models of the config's tables. One that cannot be served costs only its own requests, so it is a warning."""
+    if status.cluster if status else chosen.cluster:
+        return  # it serves one model
     others = {each.model: name for name, each in reversed(chosen.by_name().items()) if each.model != chosen.model}
     known = {each.name: each for each in status.models} if status else {}
     for name in reversed(others.values()):
@@ -173,6 +179,13 @@ def _fit(plan: MemoryPlan, model: str) -> Finding:
     if plan.fits and not plan.checkpoints:
         return Finding("model", "warn", f"{verdict.detail}; its cache type cannot be saved", "Choose another model.")
     return verdict
+
+
+def _ranks(cluster: ClusterStatus, model: str) -> Iterator[Finding]:
+    for rank in cluster.ranks:
+        assert rank.plan, "the model has been opened"
+        fit = _fit(rank.plan, f"its share of {model}")
+        yield fit._replace(check=f"rank {rank.rank}", detail=f"{rank.describe()}; {fit.detail}")
 
 
 def _images(why_not: str | None) -> Finding:

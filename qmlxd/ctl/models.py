@@ -115,8 +115,9 @@ def _while_stopped() -> list[ModelStatus]:
         else:
             plan = plans[chosen.model]
             status.weight_bytes = plan["weight_bytes"]
-            status.context = plan["context"]
-            status.fits = plan["fits"]
+            if not configured.cluster:  # or only the running ranks know
+                status.context = plan["context"]
+                status.fits = plan["fits"]
             status.images = plan["why_no_images"] is None
         found.append(status)
     return found

@@ -88,7 +88,10 @@ def status(report: Status) -> RenderableType:
     if report.state == "loading":
         return _fields([*rows, ("Cache", report.cache.folder)])
     rows.append(("Weights", _weights(report)))
-    if report.memory:
+    if report.cluster:
+        rows.append(("Cluster", f"{report.cluster.mode}, over {len(report.cluster.ranks)} ranks"))
+        rows += [(f"Rank {rank.rank}", rank.describe()) for rank in report.cluster.ranks]
+    elif report.memory:
         rows.append(("Memory", _memory_use(report.memory)))
     if report.context:
         rows.append(("Context", f"up to {report.context:,} tokens"))

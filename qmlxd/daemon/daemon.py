@@ -12,22 +12,24 @@ import anyio
 import structlog
 from starlette.types import ASGIApp
 
-from qmlxd.api import heap
 from qmlxd.api.access import is_loopback
 from qmlxd.api.app import make_app
 from qmlxd.api.page import Page
 from qmlxd.api.responses_memory import Memory
 from qmlxd.api.server import BACKLOG, serve
+from qmlxd.core import heap
 from qmlxd.core.errors import RequestError, UserError, one_line
 from qmlxd.core.status import Status
 from qmlxd.core.threads import off_the_loop
-from qmlxd.daemon import sockets
+from qmlxd.daemon import leading, sockets
 from qmlxd.daemon.admin import Command, admin_app
 from qmlxd.daemon.care import Care
 from qmlxd.daemon.catalog import Catalog
 from qmlxd.daemon.front import Front
 from qmlxd.daemon.insight import Insight
+from qmlxd.daemon.leading import Cluster
 from qmlxd.daemon.lifecycle import Lifecycle
+from qmlxd.daemon.loading import mlx_engine
 from qmlxd.daemon.model_commands import ModelCommands
 from qmlxd.daemon.overview import Overview
 from qmlxd.daemon.rotation import Rotation
@@ -37,7 +39,7 @@ from qmlxd.models.download import Download
 from qmlxd.prompt.known_images import KnownImages
 from qmlxd.settings import paths
 from qmlxd.settings.settings import Settings
-from qmlxd.store.disk.folder import Folder
+from qmlxd.store.disk.folder import WEIGHTS_FILE, Folder
 from qmlxd.telemetry.chronicle import Chronicle
 from qmlxd.telemetry.history import History
 from qmlxd.telemetry.ledger import Ledger
@@ -49,33 +51,36 @@ _OPENING_SECONDS = 30  # that the default model waits for the others to be opene
 _SWITCH_SECONDS = 0.001
 
 
-def run(settings: Settings, launchd: bool, notes: Callable[[], None]) -> int:
+def run(settings: Settings, launchd: bool, notes: Callable[[], None], cluster: Cluster | None = None) -> int:
     """Returns the exit status, or raises UserError if the daemon cannot start.
 
     `notes` logs what would be noise before a failure to start.
     """
     heap.limit_slack()
     sys.setswitchinterval(_SWITCH_SECONDS)
-    failure = anyio.run(_run, settings, launchd, notes)
+    failure = anyio.run(_run, settings, launchd, notes, cluster)
     if failure and isinstance(failure.error, UserError):
         raise failure.error
     return 1 if failure else 0
 
 
-async def _run(settings: Settings, launchd: bool, notes: Callable[[], None]) -> Failure | None:
+async def _run(settings: Settings, launchd: bool, notes: Callable[[], None], cluster: Cluster | None) -> Failure | None:
     async with Tasks.open() as tasks:
         try:
-            await _Daemon(settings, launchd, notes, tasks).serve()
+            await _Daemon(settings, launchd, notes, cluster, tasks).serve()
         except UserError as error:  # the group would wrap it
             tasks.fail("the start", error)
     return tasks.failure
 
 
 class _Daemon:
-    def __init__(self, settings: Settings, launchd: bool, notes: Callable[[], None], tasks: Tasks) -> None:
+    def __init__(
+        self, settings: Settings, launchd: bool, notes: Callable[[], None], cluster: Cluster | None, tasks: Tasks
+    ) -> None:
         self._settings = settings
         self._launchd = launchd
         self._notes = notes
+        self._cluster = cluster
         self._tasks = tasks
         self._listener = sockets.listen(settings.host, settings.port, BACKLOG)
         address, self._port = self._listener.getsockname()[:2]
@@ -83,12 +88,21 @@ class _Daemon:
         self._is_everywhere = address in ("0.0.0.0", "::")
         self._folder = Folder(settings.cache_path)
         self._ledger = Ledger(Chronicle(History(paths.history_file(), self._folder.root)))
-        self._lifecycle = Lifecycle(tasks, self._folder, self._ledger, KnownImages(paths.images_file()))
+        make_engine = partial(cluster.engine, self._folder.root / WEIGHTS_FILE) if cluster else mlx_engine
+        self._lifecycle = Lifecycle(tasks, self._folder, self._ledger, KnownImages(paths.images_file()), make_engine)
         self._catalog = Catalog(settings, self._lifecycle)
         self._rotation = Rotation(self._lifecycle, self._catalog, settings.idle_unload)
         self._download = Download()
         self._overview = Overview(
-            settings, self._port, launchd, self._lifecycle, self._catalog, self._rotation, self._download, self._ledger
+            settings,
+            self._port,
+            launchd,
+            self._lifecycle,
+            self._catalog,
+            self._rotation,
+            self._download,
+            self._ledger,
+            cluster,
         )
         self._front = Front(self._lifecycle, self._catalog, self._rotation, self._ledger, self._status)
 
@@ -129,12 +143,14 @@ class _Daemon:
         http_server = tasks.start("the HTTP server", partial(serve, api, self._listener, closing.wait))
         admin_server = tasks.start("the admin socket", partial(serve, admin, admin_listener, closing.wait))
         models = tasks.start("the engine", self._serve_models)  # it adds the worker, the writers and the watchdog
+        if self._cluster:
+            tasks.start("the cluster", partial(leading.watch, self._cluster))
         await tasks.ending.wait()
 
         await models.stop()
         refusal = _refusal(tasks.failure)
         self._front.close("failed" if tasks.failure else "stopping", refusal)
-        await self._lifecycle.close(refusal)
+        await self._lifecycle.close(refusal, engine_is_lost=bool(self._cluster and tasks.failure))
         await self._ledger.chronicle.close()
         closing.set()
         with anyio.move_on_after(_LAST_ANSWER_SECONDS):

@@ -14,7 +14,7 @@ from pathlib import Path
 import anyio
 import structlog
 
-from qmlxd.api import heap
+from qmlxd.core import heap
 from qmlxd.core.errors import RequestError, UserError
 from qmlxd.core.threads import OwnThread, off_the_loop
 from qmlxd.core.units import format_bytes
@@ -100,7 +100,7 @@ class Lifecycle:
         model = await off_the_loop(lambda: service.model)
         if await self._fingerprints(files.folder) != files.fingerprints:
             raise FilesChangedError(f"the files of {name} have changed since it was opened")
-        log.info("loading", model=name, weights=format_bytes(files.facts.plan.geometry.weight_bytes))
+        log.info("loading", model=name, weights=format_bytes(files.facts.plan.model_bytes))
         engine = await self._thread.run(self._make_engine, files.folder, service.settings)
         try:
             probed = await self._thread.run(load_weights, engine, model.defaults)
@@ -133,12 +133,12 @@ class Lifecycle:
         await off_the_loop(heap.sweep)
         log.info("unloaded", model=service.settings.model)
 
-    async def close(self, reason: RequestError) -> None:
+    async def close(self, reason: RequestError, engine_is_lost: bool = False) -> None:
         """End every request with `reason`, and put the checkpoints on disk."""
         for service in self.services:
             service.jobs.close(reason)
         running = self._running
-        engine_is_sound = await running.stop(reason) if running else False
+        engine_is_sound = await running.stop(reason, engine_is_lost) if running else False
         had_stores = bool(self.stores.open)
         flushed = await self.stores.close()
         if running and running.service.engine and engine_is_sound:
@@ -208,11 +208,11 @@ class _Running:
             await anyio.sleep_forever()
         await self._watchdog.stop()
 
-    async def stop(self, reason: RequestError) -> bool:
+    async def stop(self, reason: RequestError, engine_is_lost: bool) -> bool:
         """Its jobs have been closed. Returns whether the worker ended by itself."""
         await self._watchdog.stop()
         self._worker.leave()
-        ended_well = await self._working.stop(patience=0 if self._has_stalled else _CHUNK_SECONDS)
+        ended_well = await self._working.stop(patience=0 if engine_is_lost or self._has_stalled else _CHUNK_SECONDS)
         self.service.jobs.give_up(reason)
         return ended_well
 

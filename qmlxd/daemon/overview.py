@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from qmlxd.core.errors import one_line
 from qmlxd.core.status import CacheStatus, DaemonState, ModelState, ModelStatus, Residence, Status
 from qmlxd.daemon.catalog import Catalog, Entry
+from qmlxd.daemon.leading import Cluster
 from qmlxd.daemon.lifecycle import Lifecycle
 from qmlxd.daemon.rotation import Rotation
 from qmlxd.models.download import Download
@@ -25,6 +26,7 @@ class Overview:
     rotation: Rotation
     download: Download
     ledger: Ledger
+    cluster: Cluster | None
 
     def status(self, state: DaemonState, residence: Residence) -> Status:
         """The first release's fields are about the default model, but for the memory, which is the loaded one's."""
@@ -57,6 +59,7 @@ class Overview:
             idle_unload_seconds=settings.idle_unload,
             models=[self.model(entry) for entry in self.catalog.entries.values()],
             download=self.download.status,
+            cluster=self.cluster.status() if self.cluster else None,
         )
 
     def model(self, entry: Entry) -> ModelStatus:
@@ -65,7 +68,7 @@ class Overview:
         if source.error:
             status.error = one_line(source.error)
         if service := source.service:
-            status.weight_bytes = service.facts.plan.geometry.weight_bytes
+            status.weight_bytes = service.facts.plan.model_bytes
             status.context = service.context
             status.fits = service.facts.plan.fits
             status.images = service.sees

@@ -88,7 +88,7 @@ class Stores:
             return probed is None or probe.agree(earlier, probed, facts.dtype)
 
         def tree_of(fingerprint: str) -> Path:
-            identity = f"{FORMAT} {fingerprint} {facts.dtype} {settings.kv_precision}"
+            identity = f"{FORMAT} {fingerprint} {facts.dtype} {settings.kv_precision} {facts.split}".rstrip()
             return self.folder.choose_tree(xxhash.xxh3_64_hexdigest(identity.encode()), agrees)
 
         trees = [tree_of(fingerprint) for fingerprint in dict.fromkeys(weights)]

@@ -65,17 +65,29 @@ class Decoding:
         draw = self._sampler.draw(current.output.logits[current.row], steer)
         draw.start()
         if feed:
-            self._start(draw.token.reshape(1))
+            self._start(self._network.from_rank_0(draw.token.reshape(1)))
         sample = draw.wait()
         if sample is None:
             return None
         self._note(sample.token, current)
-        sample.drafted = current.has_draft and sample.token == current.tokens[current.row + 1]
-        if sample.drafted:
-            current.row += 1
-        elif not feed:
-            self.drop_draft()
+        if not feed:
+            sample.drafted = self.follow(sample.token)
         return sample
+
+    def follow(self, token: int) -> bool:
+        """Go on to the next row if the draft has this token, and else end the pass. Returns whether it has."""
+        current = self._pass
+        assert current, "no pass has given logits"
+        is_drafted = current.has_draft and token == current.tokens[current.row + 1]
+        if is_drafted:
+            current.row += 1
+        else:
+            self.drop_draft()
+        return is_drafted
+
+    def feed_drawn(self) -> None:
+        """Start the pass of the token that rank 0 is drawing."""
+        self._start(self._network.from_rank_0(mx.zeros((1,), mx.uint32)))
 
     def drop_draft(self) -> None:
         if self._pass:

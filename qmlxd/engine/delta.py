@@ -58,6 +58,8 @@ class Delta:
         read, cache[_STATE] = recur(layer, rows, cache[_STATE])
         gated = layer.norm(read, gate.reshape(read.shape))
         output: mx.array = layer.out_proj(gated.reshape(1, count, -1))
+        if (group := getattr(layer, "sharding_group", None)) is not None:  # each rank has some of the heads
+            output = mx.distributed.all_sum(output, group=group)
         return output
 
 

@@ -20,9 +20,10 @@ from qmlxd.engine.device import on_device
 from qmlxd.engine.foresight import Foresight
 from qmlxd.engine.model import open_model
 from qmlxd.engine.plan import GROWTH_TOKENS
-from qmlxd.engine.protocol import BufferId, CacheId, Costs, Exported, Facts, MemoryUse, Probe, Sample
+from qmlxd.engine.protocol import BufferId, CacheId, Costs, Engine, Exported, Facts, MemoryUse, Probe, Sample
 from qmlxd.engine.restoring import Restoring
 from qmlxd.engine.sampler import Sampler
+from qmlxd.engine.share import Share
 from qmlxd.settings.settings import Settings
 
 log = structlog.get_logger()
@@ -30,15 +31,16 @@ _SHARE_EVERY = 128  # tokens of a reply
 
 
 class MlxEngine:
-    def __init__(self, folder: Path, settings: Settings) -> None:
+    def __init__(self, folder: Path, settings: Settings, share: Share | None = None) -> None:
         """Reads shapes only. `load` brings the weights in."""
-        self.model, self._network, self._head, probed, self._facts, self._eye = open_model(folder, settings)
+        self.model, self._network, self._head, probed, self._facts, self._eye = open_model(folder, settings, share)
         self._layout = probed.layout
         self._probed = probed.arrays()
         self._wires = settings.wired_limit
         self._pool_gave_way = False
         self._shared_at = 0
-        self._ids = itertools.count()
+        self._cache_ids = itertools.count()
+        self._buffer_ids = itertools.count()
         self._caches: dict[CacheId, Cache] = {}
         self._prefilled: dict[CacheId, Pass] = {}
         self._decodings: dict[CacheId, Decoding] = {}
@@ -49,12 +51,18 @@ class MlxEngine:
         return self._facts
 
     @on_device
-    def load(self) -> Probe:
-        plan = self._facts.plan
-        device.limit_pool(plan.pool_bytes)
+    def load_weights(self) -> None:
+        """The part of `load` that needs no other rank. One at a time, since a share is cut from the whole tensor."""
+        device.limit_pool(self._facts.plan.pool_bytes)
         for weight in arrays_in(self.model.parameters()):
             mx.eval(weight)
         device.check_in_place()
+
+    @on_device
+    def load(self) -> Probe:
+        plan = self._facts.plan
+        self.load_weights()
+        mx.eval(self._probed)
         samples = [_sample(array) for array in self._probed if array.size and mx.issubdtype(array.dtype, mx.floating)]
         self._probed.clear()
         if self._wires and device.on_gpu():
@@ -87,7 +95,7 @@ class MlxEngine:
         device.release()
 
     def new_cache(self) -> CacheId:
-        cache = CacheId(next(self._ids))
+        cache = CacheId(next(self._cache_ids))
         self._caches[cache] = Cache(make_prompt_cache(self.model), self._layout)
         return cache
 
@@ -129,11 +137,7 @@ class MlxEngine:
 
     @on_device
     def step(self, cache: CacheId, steer: Steer, feed: bool) -> Sample | None:
-        held = self._caches[cache]
-        position = held.position
-        if abs(position - self._shared_at) >= _SHARE_EVERY:
-            self._make_room(held, 1, self._facts.plan.kv_capacity(position, position))
-        return self._decodings[cache].step(steer, feed)
+        return self._decoding_with_room(cache).step(steer, feed)
 
     @on_device
     def feed(self, cache: CacheId, token: int, draft: list[int], head_depth: int) -> int:
@@ -146,8 +150,9 @@ class MlxEngine:
         self._decodings[cache].drop_draft()
 
     @on_device
-    def measure_costs(self) -> Costs:
-        return costs.measure(self, self._layout, self._network.splits_attention, self._head)
+    def measure_costs(self, through: Engine | None = None) -> Costs:
+        """`through` is the engine that this one is a part of."""
+        return costs.measure(through or self, self._layout, self._network.splits_attention, self._head)
 
     def place_images(self, cache: CacheId, spans: list[Span]) -> None:
         self._caches[cache].images = spans
@@ -215,6 +220,13 @@ class MlxEngine:
     def finish_restore(self, cache: CacheId) -> None:
         self._restoring.pop(cache).finish()
 
+    def _decoding_with_room(self, cache: CacheId) -> Decoding:
+        held = self._caches[cache]
+        position = held.position
+        if abs(position - self._shared_at) >= _SHARE_EVERY:
+            self._make_room(held, 1, self._facts.plan.kv_capacity(position, position))
+        return self._decodings[cache]
+
     def _make_room(self, held: Cache, chunk: int, capacity: int) -> None:
         """To compute `chunk` tokens. KV buffers that leave too little shrink to `capacity`."""
         if not self._share_memory(held.capacity, held.position, chunk):
@@ -246,7 +258,7 @@ class MlxEngine:
         return Exported([(tensor.spec, self._name(tensor.data)) for tensor in copy.tensors], copy.scalars)
 
     def _name(self, memory: Bytes) -> BufferId:
-        buffer = BufferId(next(self._ids))
+        buffer = BufferId(next(self._buffer_ids))
         self._buffers[buffer] = memory
         return buffer
 

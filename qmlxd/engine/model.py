@@ -20,6 +20,7 @@ from qmlxd.engine.layout import Layout, dtype_name
 from qmlxd.engine.network import Network
 from qmlxd.engine.plan import Geometry, make_plan, state_spacing
 from qmlxd.engine.protocol import Facts
+from qmlxd.engine.share import Share
 from qmlxd.engine.tower_files import is_the_towers
 from qmlxd.engine.weights import Weights
 from qmlxd.settings.settings import Settings
@@ -32,6 +33,7 @@ _USUAL_CONTEXT = 131_072  # for a config that does not say
 _USUAL_HEADS = 32
 _HEADER_BYTES = 768  # of a record, at most
 _HEADER_BYTES_A_TENSOR = 112
+_FAULTS_OF_A_MODEL = (ValueError, TypeError, KeyError, OSError, RuntimeError)
 
 
 class Opened(NamedTuple):
@@ -43,26 +45,29 @@ class Opened(NamedTuple):
     eye: Eye | None = None
 
 
-def open_model(folder: Path, settings: Settings) -> Opened:
-    # Each new layer draws weights that are never evaluated, and the global key keeps the graph of every draw.
-    mx.random.seed(0)
+def open_model(folder: Path, settings: Settings, share: Share | None = None) -> Opened:
+    model, config = _load(folder)
+    warnings: list[str] = []
     try:
-        model, config = load_model(folder, lazy=True, get_model_classes=_classes_for)[:2]
-        if not device.on_gpu() and not config.get("quantization"):
-            model.set_dtype(mx.float32)  # BLAS has no half precision
-        layers = make_prompt_cache(model)
-        logits = model(mx.array([probe.TOKENS]), cache=layers)
-    except (ValueError, TypeError, KeyError, OSError, RuntimeError) as error:
-        raise UserError(f"cannot load the model in {folder}: {one_line(error)}") from error
+        layers, logits = _probe(model)
+    except _FAULTS_OF_A_MODEL as error:
+        raise _unloadable(folder, error) from error
+    head = find_head(folder, settings, model, logits.dtype, warnings)
+    if share:
+        layers, logits = _split(model, config, share)
+    if share and head:
+        warnings.append("a cluster uses no prediction head, so drafts come from lookup alone")
+        head = None
     layout = Layout(layers, len(probe.TOKENS), settings.kv_precision)
     geometry = _geometry(model, config, layout, logits.itemsize)
+    if share and share.mode == "tensor":
+        geometry = replace(geometry, query_heads=geometry.query_heads // share.size)
     chunk = _GPU_CHUNK if device.on_gpu() else _CPU_CHUNK
-    plan = make_plan(geometry, device.working_set(), chunk, settings.max_context)
-    warnings: list[str] = []
-    head = find_head(folder, settings, model, logits.dtype, warnings)
+    slices = share.size if share and share.rank == 0 else 1
+    plan = make_plan(geometry, device.working_set(), chunk, settings.max_context, slices)
     eye_or_reason = find_eye(folder, settings, model, config, logits.dtype, warnings)
     eye = eye_or_reason if isinstance(eye_or_reason, Eye) else None
-    network = Network(model, settings.attention_window or None, final_norm_of=head.trunk if head else None)
+    network = Network(model, settings.attention_window or None, final_norm_of=head.trunk if head else None, share=share)
     probed = Cache(layers, layout)
     if settings.attention_window:
         _check_window(model, layout)
@@ -82,6 +87,38 @@ def open_model(folder: Path, settings: Settings) -> Opened:
         warnings=warnings,
     )
     return Opened(model, network, head, probed, facts, eye)
+
+
+def _load(folder: Path) -> tuple[Any, Json]:
+    # Each new layer draws weights that are never evaluated, and the global key keeps the graph of every draw.
+    mx.random.seed(0)
+    try:
+        model, config = load_model(folder, lazy=True, get_model_classes=_classes_for)[:2]
+    except _FAULTS_OF_A_MODEL as error:
+        raise _unloadable(folder, error) from error
+    if not device.on_gpu() and not config.get("quantization"):
+        model.set_dtype(mx.float32)  # BLAS has no half precision
+    return model, config
+
+
+def _unloadable(folder: Path, error: Exception) -> UserError:
+    return UserError(f"cannot load the model in {folder}: {one_line(error)}")
+
+
+def _probe(model: Any) -> tuple[Any, mx.array]:
+    """A cache that has seen the probe's tokens, and their logits."""
+    layers = make_prompt_cache(model)
+    return layers, model(mx.array([probe.TOKENS]), cache=layers)
+
+
+def _split(model: Any, config: Json, share: Share) -> tuple[Any, mx.array]:
+    """Returns the probe of what is left."""
+    try:
+        share.split(model, config)
+        return _probe(model)
+    except (*_FAULTS_OF_A_MODEL, AssertionError, AttributeError, IndexError, ZeroDivisionError) as error:
+        how = f"--cluster {share.mode} over {share.size} ranks"
+        raise UserError(f"this model cannot be split for {how}: {one_line(error):.200}") from error
 
 
 def _classes_for(config: Json) -> tuple[Any, Any]:

@@ -16,6 +16,7 @@ from qmlxd.core.tokens import IMAGE
 from qmlxd.engine import attention, delta, device, positions
 from qmlxd.engine.cache import Cache
 from qmlxd.engine.protocol import FIRST_TOKENS
+from qmlxd.engine.share import Share
 from qmlxd.engine.window import through_window
 
 
@@ -34,10 +35,11 @@ class _Swap(NamedTuple):
 
 
 class Network:
-    def __init__(self, model: Any, window: int | None, final_norm_of: Any = None) -> None:
+    def __init__(self, model: Any, window: int | None, final_norm_of: Any = None, share: Share | None = None) -> None:
         """With `final_norm_of`, each pass also gives what leaves that module's `norm`."""
         self._model = model
         self._window = window
+        self._share = share
         self._final_norm_of = final_norm_of
         layers = getattr(model, "layers", [])
         self._recurrent = [each for each in layers if type(getattr(each, "linear_attn", None)) in delta.KINDS]
@@ -49,15 +51,21 @@ class Network:
         known = not cache.layout.unknown and set(kinds) <= {KVCache, RotatingKVCache, ArraysCache}
         return known and kinds.count(ArraysCache) == len(self._recurrent)
 
+    def from_rank_0(self, array: mx.array) -> mx.array:
+        """For an input that no other rank of a cluster has."""
+        return self._share.from_rank_0(array) if self._share else array
+
     def prefill(self, cache: Cache, tokens: mx.array, seen: Callable[[Picture], mx.array] | None = None) -> Output:
-        """`seen` gives an image's embeddings."""
+        """`seen` gives an image's embeddings. A rank without it gets them from rank 0."""
         swaps = [] if device.on_gpu() else self._deltas(notes=None)  # for the CPU's quicker recurrence
         start = cache.position
         spans = positions.overlapping(cache.images, start, start + tokens.size)
         if not spans:
             return self._run(cache, cache.layers, tokens, swaps + self._lagging_ropes(cache), notes=[])
-        assert seen, "a chunk with an image needs its embeddings"
-        embedded = self._embedded(tokens, start, spans, seen)
+        embedded = self._model.model.embed_tokens(mx.where(tokens < IMAGE, tokens, 0))
+        if seen:
+            _lay_in_images(embedded, start, spans, seen)
+        embedded = self.from_rank_0(embedded)
         swaps += self._image_ropes(cache, tokens.size)
         return self._run(cache, cache.layers, tokens, swaps, notes=[], input_embeddings=embedded[None])
 
@@ -76,16 +84,6 @@ class Network:
 
     def _deltas(self, notes: list[delta.Notes] | None) -> list[_Swap]:
         return [_Swap(layer, "linear_attn", partial(delta.Delta, notes=notes)) for layer in self._recurrent]
-
-    def _embedded(
-        self, tokens: mx.array, start: int, spans: list[Span], seen: Callable[[Picture], mx.array]
-    ) -> mx.array:
-        embedded: mx.array = self._model.model.embed_tokens(mx.where(tokens < IMAGE, tokens, 0))
-        for span in spans:
-            first = max(span.start, start)
-            last = min(span.end, start + tokens.size)
-            embedded[first - start : last - start] = seen(span.picture)[first - span.start : last - span.start]
-        return embedded
 
     def _lagging_ropes(self, cache: Cache) -> list[_Swap]:
         lag = positions.lag(cache.images, cache.position)
@@ -115,6 +113,13 @@ class Network:
             logits = self._model(tokens[None], cache=layers, **inputs)
         cache.position += tokens.size
         return Output(logits[0], hidden[0] if hidden else None, notes)
+
+
+def _lay_in_images(embedded: mx.array, start: int, spans: list[Span], seen: Callable[[Picture], mx.array]) -> None:
+    for span in spans:
+        first = max(span.start, start)
+        last = min(span.end, start + len(embedded))
+        embedded[first - start : last - start] = seen(span.picture)[first - span.start : last - span.start]
 
 
 def roll_back(cache: Cache, output: Output, kept: int) -> None:

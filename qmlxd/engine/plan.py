@@ -79,6 +79,11 @@ class Plan:
         return self.peak_bytes <= self.working_set
 
     @property
+    def model_bytes(self) -> int:
+        """Of the weights, wherever they are."""
+        return self.geometry.weight_bytes
+
+    @property
     def work_bytes(self) -> int:
         """What the full context leaves to compute in."""
         return self.working_set - self._held_bytes(self.context)
@@ -175,13 +180,16 @@ class Plan:
         return geometry.weight_bytes + self.queue_bytes + 3 * geometry.state_bytes + kv
 
 
-def make_plan(geometry: Geometry, working_set: int, largest_chunk: int, max_context: int | None = None) -> Plan:
+def make_plan(
+    geometry: Geometry, working_set: int, largest_chunk: int, max_context: int | None = None, slices: int = 1
+) -> Plan:
+    """The write queue holds so many `slices` of a checkpoint, each of this geometry."""
     free = working_set - geometry.weight_bytes
     scores = min(max(free // 6, 128 * MiB), _LARGEST_SCORES)
     activations = min(max(free // 12, _SMALLEST_ACTIVATIONS), 2 * GiB)
     pool = min(max(free // 16, 64 * MiB), GiB)
-    wanted_queue = 8 * geometry.state_bytes + 4 * SEGMENT_TOKENS * geometry.token_bytes
-    queue = max(min(wanted_queue, free // 6), 2 * geometry.state_bytes, 64 * MiB)
+    wanted_queue = slices * (8 * geometry.state_bytes + 4 * SEGMENT_TOKENS * geometry.token_bytes)
+    queue = max(min(wanted_queue, free // 6), 2 * slices * geometry.state_bytes, 64 * MiB)
 
     safe = geometry.trained_context
     if geometry.token_bytes:

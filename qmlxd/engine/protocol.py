@@ -44,6 +44,8 @@ class Facts(Struct, frozen=True):
     vision: Vision | None = None
     why_no_images: str | None = None
     warnings: list[str] = []  # about its folder; a model is opened anew for each load, and these are logged once
+    split: str = ""  # how it is shared among machines; checkpoints hold only for the same
+    stages_restores: bool = False  # restored KV passes through memory of its own, as quantised KV does
 
     @property
     def can_checkpoint(self) -> bool:

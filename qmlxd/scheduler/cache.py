@@ -15,7 +15,7 @@ from qmlxd.core.tokens import Tokens
 from qmlxd.engine.protocol import CacheId, Engine, Exported, Sample
 from qmlxd.store.terms import Extent, Restored, Sink
 
-_PACKED_STRETCH_TOKENS = 2 * SEGMENT_TOKENS  # quantised KV needs memory of its own until it is unpacked
+_STAGED_STRETCH_TOKENS = 2 * SEGMENT_TOKENS  # for KV that needs memory of its own until its stretch is closed
 
 
 class Cache:
@@ -133,7 +133,8 @@ class _Buffers:
 
     @property
     def stretch_tokens(self) -> int:
-        return _PACKED_STRETCH_TOKENS if self.engine.describe().lossy else self.position
+        facts = self.engine.describe()
+        return _STAGED_STRETCH_TOKENS if facts.lossy or facts.stages_restores else self.position
 
     def begin(self, extents: list[Extent]) -> int:
         self.extents = extents

@@ -45,6 +45,8 @@ _FLAGS = {
     "max_image_tokens": ("N", "scale larger images down to this many tokens (2048)"),
     "wired_limit": ("", "on a Mac, keep the model in wired memory (on)"),
     "idle_unload": ("TIME", "give the model's memory back after this long with no request; 0 is never (1h)"),
+    "cluster": ("", "run as one rank of several machines, which split each tensor or the layers (off)"),
+    "cluster_host": ("ADDRESS", "where the other ranks reach rank 0 (its address in the hostfile)"),
     "stall_seconds": ("S", "exit when the engine makes no progress for this long (300)"),
 }
 # qMLX's flags that have no meaning here.

@@ -71,6 +71,11 @@ def images_file() -> Path:
     return history_file().with_name("images.bin")
 
 
+def hashes_file() -> Path:
+    """Those of a model's files, on a rank that has no cache folder."""
+    return history_file().with_name("weights.json")
+
+
 def start_error_file() -> Path:
     """Why the service last refused to start."""
     return run_dir() / "start-error.txt"

@@ -16,6 +16,7 @@ from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from qmlxd.core.errors import UserError, printable
+from qmlxd.core.status import ClusterMode
 from qmlxd.core.units import GiB, parse_bytes, parse_duration
 from qmlxd.settings import paths
 
@@ -69,6 +70,8 @@ class Settings(Struct, frozen=True):
     wired_limit: bool = True
     stall_seconds: Annotated[float, Meta(ge=1)] = 300
     idle_unload: Annotated[float, Meta(ge=0)] = 3600  # seconds; 0 is never
+    cluster: ClusterMode | None = None
+    cluster_host: Name | None = None
     models: tuple[Table, ...] = ()
 
     @property
@@ -107,7 +110,8 @@ def flag_of(name: str) -> str:
 def choices(name: str) -> tuple[str, ...]:
     """Empty for a setting that is not one of a few words."""
     kind = _TYPES.get(name)
-    return get_args(kind) if get_origin(kind) is Literal else ()
+    words = (each for each in (kind, *get_args(kind)) if get_origin(each) is Literal)  # None may stand beside them
+    return get_args(next(words, None))
 
 
 def config_path(flag: str | None, environ: Mapping[str, str] = os.environ) -> Path | None:

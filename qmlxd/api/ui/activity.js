@@ -1,8 +1,8 @@
-// The running job, the queue and the cache.
+// The running job, the queue, the cache and a cluster's ranks.
 
 import { bar, describe, meter } from "./charts.js";
 import { cancel } from "./daemon.js";
-import { bytes, count, duration, element, quiet, redraw, theirs } from "./dom.js";
+import { byId, bytes, count, duration, element, quiet, redraw, theirs } from "./dom.js";
 
 const MOST_JOBS = 12;
 const PHASES = { restore: "Restoring", prefill: "Reading the prompt", decode: "Replying", queued: "Queued", paused: "Paused" };
@@ -10,6 +10,8 @@ const PHASES = { restore: "Restoring", prefill: "Reading the prompt", decode: "R
 export function showActivity(status) {
   redraw("now", [status.running, ...status.queue].filter(Boolean), jobs);
   redraw("cache", status.cache, cache);
+  byId("cluster").hidden = !status.cluster;
+  redraw("ranks", status.cluster?.ranks ?? [], (ranks) => element("ul", {}, ranks.map(rank)));
 }
 
 // What /v1/status has, in the shape of the owner's status.
@@ -67,4 +69,15 @@ function cache(status) {
     limit && meter(size, limit, use),
     problem && element("p", { className: "problem" }, problem),
   ];
+}
+
+function rank({ rank: number, host, plan, active_bytes: active, peak_bytes: peak, heartbeat_age_seconds: age }) {
+  const use = plan ? `${bytes(active)} of ${bytes(plan.working_set_bytes)}` : bytes(active);
+  return element(
+    "li",
+    {},
+    element("p", {}, element("strong", {}, `Rank ${number}`), ` on ${host}`),
+    plan && meter(active, plan.working_set_bytes, use),
+    quiet(`${use}, peak ${bytes(peak)}; `, number ? `last heartbeat ${duration(age)} ago` : "this machine"),
+  );
 }

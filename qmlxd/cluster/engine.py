@@ -1,0 +1,243 @@
+"""The engine of a whole cluster, on rank 0. `engine/protocol.py` says what each command does.
+
+Each command is an order to the followers, and then the same for this rank's own share. Orders that start a pass are
+not answered, so decoding never waits for this socket. A checkpoint holds every rank's slice, with the rank before each
+tensor's name.
+"""
+
+import itertools
+from collections.abc import Callable
+from pathlib import Path
+from typing import Concatenate, ParamSpec, TypeVar
+
+import msgspec
+from msgspec.structs import replace
+
+from qmlxd.cluster import facts
+from qmlxd.cluster.identity import identity_of, require_the_same
+from qmlxd.cluster.link import Shape, room_for
+from qmlxd.cluster.orders import Orders
+from qmlxd.cluster.ranks import Peer, Ranks
+from qmlxd.core.images import Picture, Span
+from qmlxd.core.request import Sampling
+from qmlxd.core.steer import Steer
+from qmlxd.core.tensors import Bytes, TensorSpec
+from qmlxd.engine.engine import MlxEngine
+from qmlxd.engine.protocol import BufferId, CacheId, Costs, Exported, Facts, MemoryUse, Probe, Sample
+from qmlxd.settings.settings import Settings
+
+P = ParamSpec("P")
+T = TypeVar("T")
+_Staged = list[list[Bytes]]  # for each follower: what the store fills for it
+
+
+class ClusterEngine:
+    def __init__(self, ranks: Ranks, hashes: Path, folder: Path, settings: Settings) -> None:
+        """Raises UserError if a rank differs, or if the model cannot be split."""
+        self._ranks = ranks
+        identity = identity_of(folder, settings, hashes)
+        with ranks.in_step():
+            identities = ranks.ask(Orders.identify)()
+        require_the_same(identity, identities)
+        self._own = MlxEngine(folder, settings, ranks.share)
+        with ranks.in_step():
+            self.shares = [self._own.describe(), *ranks.ask(Orders.open)()]
+        self._facts = facts.combined(ranks.share.mode, self.shares)
+        self._ids = itertools.count()
+        self._buffers: dict[BufferId, Bytes] = {}
+        self._staged_kv: dict[CacheId, dict[int, _Staged]] = {}  # by the start of each open stretch
+        self._staged_state: dict[CacheId, _Staged] = {}
+
+    def describe(self) -> Facts:
+        return self._facts
+
+    def load(self) -> Probe:
+        self._confirmed(Orders.load_weights)  # first, since Metal kills a command that waits long for another rank
+        return [samples for probe in self._confirmed(Orders.load) for samples in probe]
+
+    def unload(self) -> None:
+        self._confirmed(Orders.unload)
+
+    def memory(self) -> MemoryUse:
+        return self._own.memory()
+
+    def release(self) -> None:
+        self._everywhere(Orders.release)
+
+    def new_cache(self) -> CacheId:
+        """Every rank counts its caches alike."""
+        return self._everywhere(Orders.new_cache)
+
+    def free(self, cache: CacheId) -> None:
+        self._staged_kv.pop(cache, None)
+        self._staged_state.pop(cache, None)
+        self._everywhere(Orders.free, cache)
+
+    def empty(self, cache: CacheId) -> None:
+        self._everywhere(Orders.empty, cache)
+
+    def prefill(self, cache: CacheId, tokens: list[int], prompt_length: int, logits: bool) -> None:
+        self._everywhere(Orders.prefill, cache, tokens, prompt_length, logits)
+
+    def start_sampling(self, cache: CacheId, sampling: Sampling, logprobs: int | None, generated: list[int]) -> None:
+        self._own.start_sampling(cache, sampling, logprobs, generated)
+        with self._ranks.in_step():
+            self._ranks.tell(Orders.start_sampling, cache, Sampling(), None, [])  # they draw nothing
+
+    def step(self, cache: CacheId, steer: Steer, feed: bool) -> Sample | None:
+        if feed:
+            with self._ranks.in_step():
+                self._ranks.tell(Orders.feed_drawn, cache)
+                return self._own.step(cache, steer, feed)
+        # A fault in drawing is the request's own, but MLX's RuntimeError may be a collective's.
+        with self._ranks.in_step(faults=(RuntimeError, OSError)):
+            sample = self._own.step(cache, steer, feed)
+            if sample:
+                self._ranks.tell(Orders.follow, cache, sample.token)
+            return sample
+
+    def feed(self, cache: CacheId, token: int, draft: list[int], head_depth: int) -> int:
+        return self._everywhere(Orders.feed, cache, token, draft, head_depth)
+
+    def drop_draft(self, cache: CacheId) -> None:
+        self._everywhere(Orders.drop_draft, cache)
+
+    def measure_costs(self) -> Costs:
+        """Attention is timed on this rank's layers alone, and in a pipeline the ranks take turns."""
+        costs = self._own.measure_costs(through=self)
+        share = self._ranks.share
+        turns = share.size if share.mode == "pipeline" else 1
+        return replace(
+            costs, passes=[replace(each, seconds_a_token=turns * each.seconds_a_token) for each in costs.passes]
+        )
+
+    def place_images(self, cache: CacheId, spans: list[Span]) -> None:
+        self._everywhere(Orders.place_images, cache, spans)
+
+    def show_image(self, picture: Picture, pixels: bytes) -> None:
+        self._own.show_image(picture, pixels)
+
+    def look_at(self, picture: Picture, cache: CacheId) -> int | None:
+        return self._own.look_at(picture, cache)
+
+    def export_kv(self, cache: CacheId, start: int, end: int) -> Exported | None:
+        return self._joined(self._confirmed(Orders.export_kv, cache, start, end))
+
+    def export_state(self, cache: CacheId) -> Exported | None:
+        return self._joined(self._confirmed(Orders.export_state, cache))
+
+    def read(self, buffer: BufferId) -> Bytes:
+        return self._buffers.pop(buffer)
+
+    def first_bad_kv(self, cache: CacheId) -> int | None:
+        return min((each for each in self._confirmed(Orders.first_bad_kv, cache) if each is not None), default=None)
+
+    def begin_restore(self, cache: CacheId, position: int, prompt_length: int, kept: int) -> None:
+        self._everywhere(Orders.begin_restore, cache, position, prompt_length, kept)
+
+    def open_kv(self, cache: CacheId, start: int, end: int) -> list[BufferId]:
+        with self._ranks.in_step():
+            shapes = self._ranks.ask(Orders.expect_kv, cache, start, end)
+            own = self._own.open_kv(cache, start, end)
+            staged = list(map(room_for, shapes()))
+        self._staged_kv.setdefault(cache, {})[start] = staged
+        return self._named(own, staged)
+
+    def close_kv(self, cache: CacheId, start: int) -> None:
+        with self._ranks.in_step():
+            for peer, arrays in zip(self._ranks.peers, self._staged_kv[cache].pop(start), strict=True):
+                peer.tell(Orders.take_kv, cache, start)
+                peer.link.send_memory(arrays)
+            self._own.close_kv(cache, start)
+
+    def allocate_state(self, cache: CacheId, tensors: list[TensorSpec], scalars: str) -> list[BufferId] | None:
+        slices = _by_rank(tensors, scalars, self._ranks.share.size)
+        if slices is None:
+            return None
+        own_slice, *theirs = slices
+        with self._ranks.in_step():
+            answers = [
+                peer.ask(Orders.expect_state, cache, *its) for peer, its in zip(self._ranks.peers, theirs, strict=True)
+            ]
+            own = self._own.allocate_state(cache, *own_slice)
+            staged = [room_for(shapes) for answer in answers if (shapes := answer()) is not None]
+        buffers = self._named(own or [], staged)
+        if own is None or len(staged) < len(theirs):
+            for buffer in buffers:
+                del self._buffers[buffer]
+            return None
+        self._staged_state[cache] = staged
+        return buffers
+
+    def view(self, buffer: BufferId) -> Bytes:
+        return self._buffers.pop(buffer)
+
+    def finish_restore(self, cache: CacheId) -> None:
+        """A rank that lacked its slice would give wrong logits and no error, so each must confirm."""
+        with self._ranks.in_step():
+            for peer, arrays in zip(self._ranks.peers, self._staged_state.pop(cache, []), strict=False):
+                peer.tell(Orders.take_state, cache)
+                peer.link.send_memory(arrays)
+        self._confirmed(Orders.finish_restore, cache)
+
+    def _everywhere(self, command: Callable[Concatenate[Orders, P], T], *arguments: P.args, **options: P.kwargs) -> T:
+        """Returns this rank's answer, and waits for no other."""
+        with self._ranks.in_step():
+            self._ranks.tell(command, *arguments, **options)
+            answer: T = getattr(self._own, command.__name__)(*arguments)
+            return answer
+
+    def _confirmed(
+        self, command: Callable[Concatenate[Orders, P], T], *arguments: P.args, **options: P.kwargs
+    ) -> list[T]:
+        """Returns every rank's answer."""
+        with self._ranks.in_step():
+            theirs = self._ranks.ask(command, *arguments, **options)
+            return [getattr(self._own, command.__name__)(*arguments), *theirs()]
+
+    def _joined(self, exports: list[Exported | None]) -> Exported | None:
+        """Every buffer is read, even if another rank's values are not finite."""
+        own, *theirs = ([buffer for _, buffer in each.tensors] if each else [] for each in exports)
+        arrays = [self._own.read(buffer) for buffer in own]
+        with self._ranks.in_step():
+            for peer, buffers in zip(self._ranks.peers, theirs, strict=True):
+                arrays += _fetch(peer, buffers)
+        sound = [each for each in exports if each]
+        if len(sound) < len(exports):
+            return None
+        specs = [
+            replace(spec, name=f"{rank}/{spec.name}") for rank, each in enumerate(sound) for spec, _ in each.tensors
+        ]
+        scalars = msgspec.json.encode([each.scalars for each in sound]).decode() if sound[0].scalars else ""
+        return Exported(list(zip(specs, map(self._name, arrays), strict=True)), scalars)
+
+    def _named(self, own: list[BufferId], staged: _Staged) -> list[BufferId]:
+        return list(map(self._name, itertools.chain(map(self._own.view, own), *staged)))
+
+    def _name(self, memory: Bytes) -> BufferId:
+        buffer = BufferId(next(self._ids))
+        self._buffers[buffer] = memory
+        return buffer
+
+
+def _fetch(peer: Peer, buffers: list[BufferId]) -> list[Bytes]:
+    peer.tell(Orders.hand_over, buffers)
+    arrays = room_for(peer.link.receive(list[Shape]))
+    peer.link.receive_into(arrays)
+    return arrays
+
+
+def _by_rank(tensors: list[TensorSpec], scalars: str, size: int) -> list[tuple[list[TensorSpec], str]] | None:
+    """None if this is no state of so many ranks."""
+    try:
+        each_ranks = msgspec.json.decode(scalars, type=list[str])
+    except ValueError:
+        return None
+    slices = [(_slice_of(rank, tensors), own) for rank, own in enumerate(each_ranks)]
+    is_whole = len(slices) == size and sum(len(specs) for specs, _ in slices) == len(tensors)
+    return slices if is_whole else None
+
+
+def _slice_of(rank: int, tensors: list[TensorSpec]) -> list[TensorSpec]:
+    prefix = f"{rank}/"
+    return [replace(spec, name=spec.name.removeprefix(prefix)) for spec in tensors if spec.name.startswith(prefix)]

@@ -1,0 +1,57 @@
+"""Join the other ranks, before anything else starts."""
+
+import os
+import signal
+from collections.abc import Callable
+
+import structlog
+from msgspec.structs import replace
+
+from qmlxd.cluster import follower
+from qmlxd.cluster.hearts import Hearts
+from qmlxd.cluster.joining import join
+from qmlxd.cluster.leader import Leader
+from qmlxd.cluster.place import find_place
+from qmlxd.core.errors import one_line
+from qmlxd.engine import device
+from qmlxd.engine.share import Share
+from qmlxd.settings.settings import Settings
+
+log = structlog.get_logger()
+
+
+def take_part(settings: Settings, lead: Callable[[Settings, Leader], int], flush_log: Callable[[], None]) -> int:
+    """Rank 0 runs `lead`, and the others follow it. Returns the exit status, or raises UserError."""
+    assert settings.cluster
+    place = find_place(os.environ)
+    log.info("waiting for the other ranks", rank=int(os.environ["MLX_RANK"]), backend=place.backend)
+    flush_log()  # no other thread runs while MLX waits
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # nor would Python's handler
+    share = Share(settings.cluster, place.backend)
+    links = join(share, place, settings.cluster_host)
+    hearts = Hearts(links.heartbeats, device.memory)
+    log.info("joined", rank=share.rank, ranks=share.size, mode=share.mode)
+    served = _what_a_cluster_serves(settings, says_so=share.rank == 0)
+    if share.rank:
+        follower.follow(served, share, links.orders[0], hearts)
+        return 0
+    try:
+        status = lead(served, Leader(share, links.orders, hearts, settings.cluster_host or place.first_host))
+    except BaseException as error:
+        hearts.end(one_line(error))
+        raise
+    hearts.end("rank 0 has failed; its log says why" if status else None)
+    return status
+
+
+def _what_a_cluster_serves(settings: Settings, says_so: bool) -> Settings:
+    """One model with its presets, and no prediction head."""
+    by_name = settings.by_name()
+    model = by_name[settings.model_name].model
+    others = [table.name for table in settings.models if by_name[table.name].model != model]
+    if says_so and others:
+        log.warning("a cluster serves one model, so these names get the default", models=", ".join(others))
+    if says_so and settings.mtp_model:
+        log.warning("a cluster uses no prediction head, so mtp_model is left out")
+    presets = tuple(table for table in settings.models if table.name not in others)
+    return replace(settings, model=model, served_model_name=settings.model_name, models=presets, mtp_model=None)

@@ -1,0 +1,28 @@
+"""What the daemon knows of the cluster whose rank 0 it is. With none, `qmlxd.cluster` and MLX are not imported."""
+
+import asyncio
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Protocol
+
+from qmlxd.core.errors import TransientError
+from qmlxd.core.status import ClusterStatus
+from qmlxd.engine.protocol import Engine
+from qmlxd.settings.settings import Settings
+
+
+class Cluster(Protocol):
+    @property
+    def ended(self) -> Future[str | None]:
+        """With the reason, if it has failed."""
+
+    def engine(self, hashes: Path, folder: Path, settings: Settings) -> Engine:
+        """`hashes` is the file that remembers those of the weights."""
+
+    def status(self) -> ClusterStatus: ...
+
+
+async def watch(cluster: Cluster) -> None:
+    """Raises when a rank is lost."""
+    failure = await asyncio.shield(asyncio.wrap_future(cluster.ended))
+    raise TransientError(failure)

@@ -1,0 +1,173 @@
+"""Two real ranks on loopback, against one process."""
+
+import json
+import signal
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+
+from tests.images.pictures import blotched, saved, showing
+from tests.support import Local, ask, distance, prose, report, user, wait_until
+from tools.ranks import Cluster
+
+TAIL = 20  # this model has a token for each byte
+SHORT = {"max_tokens": 12}
+# With few letters to choose from, it repeats itself, and lookup has something to draft.
+REPETITIVE = {"max_tokens": 150, "logit_bias": dict.fromkeys(("64", "65", "66"), 20), "temperature": 0.3, "seed": 1}
+
+
+@pytest.fixture(scope="module", params=["tensor", "pipeline"])
+def cluster(request, halvable, tmp_path_factory):
+    with Cluster(halvable, tmp_path_factory.mktemp("home"), request.param) as it:
+        yield it
+
+
+@pytest.fixture(scope="module")
+def alone(halvable, tmp_path_factory):
+    with Local(halvable, tmp_path_factory.mktemp("alone") / "cache", speculation="off") as it:
+        yield it
+
+
+def assert_agrees(reply, alone, messages, **fields):
+    expected = alone.ask(messages, **fields)
+    assert reply.tokens == expected.tokens
+    assert distance(reply, expected) < 1e-3
+
+
+def test_a_turn_and_its_restore_have_the_logprobs_of_one_process(cluster, alone):
+    messages = [user(prose(900))]  # more than one stretch of a restore
+    first = ask(cluster, messages, **SHORT)
+    assert_agrees(first, alone, messages, **SHORT)
+    ask(cluster, [user("Something else.")], **SHORT)
+    again = ask(cluster, messages, **SHORT)
+    assert (first.prompt > 4096, again.computed <= TAIL, distance(first, again)) == (True, True, 0)
+
+
+def test_after_sigkill_of_both_only_the_tail_is_computed_and_a_damaged_record_is_computed_again(cluster, alone):
+    whole, damaged = ([user(prose(100, seed))] for seed in (1, 2))
+    ask(cluster, whole, **SHORT)
+    cluster.settle()
+    before = set(cluster.records("kv"))
+    ask(cluster, damaged, **SHORT)
+    cluster.settle()
+    cluster.kill()
+    record = max(set(cluster.records("kv")) - before, key=lambda file: file.stat().st_size)
+    data = bytearray(record.read_bytes())
+    data[-100] ^= 1  # in the last rank's slice
+    record.write_bytes(data)
+    cluster.start()
+
+    reply = ask(cluster, whole, **SHORT)
+    assert reply.computed <= TAIL
+    assert_agrees(reply, alone, whole, **SHORT)
+    reply = ask(cluster, damaged, **SHORT)
+    assert (reply.computed > 10 * TAIL, cluster.admin("why")["miss"]["cause"]) == (True, "corrupt")
+    assert_agrees(reply, alone, damaged, **SHORT)
+
+
+def test_drafts_are_accepted_and_rolled_back_on_every_rank(cluster, alone):
+    messages = [user(prose(20, 3))]
+    expected = alone.ask(messages, **REPETITIVE).message["reasoning_content"]
+    nearly = "".join("z" if place % 20 == 19 else letter for place, letter in enumerate(expected))
+    before = cluster.metrics()
+    reply = ask(cluster, messages, prediction={"type": "content", "content": nearly}, **REPETITIVE)
+    assert_agrees(reply, alone, messages, **REPETITIVE)
+    for result in ("accepted", "rejected"):
+        name = f'qmlx_draft_tokens_total{{result="{result}",source="lookup"}}'
+        assert cluster.metrics()[name] > before[name]
+
+
+def test_a_grammar_holds(cluster, alone):
+    schema = {"type": "object", "properties": {"colour": {"enum": ["red", "green"]}}, "required": ["colour"]}
+    shape = {"type": "json_schema", "json_schema": {"name": "c", "schema": schema | {"additionalProperties": False}}}
+    fields = {"response_format": shape, "reasoning_effort": "none"}
+    reply = ask(cluster, [user("A colour?")], **fields)
+    assert json.loads(reply.text)["colour"] in ("red", "green")
+    assert_agrees(reply, alone, [user("A colour?")], **fields)
+
+
+def test_an_image_reaches_every_rank_and_is_restored(cluster, alone):
+    messages = [showing("Look.", saved(blotched((320, 256))), "What is it?")]
+    assert_agrees(ask(cluster, messages, **SHORT), alone, messages, **SHORT)
+    ask(cluster, [user("Something else.")], **SHORT)
+    again = ask(cluster, messages, **SHORT)
+    assert again.computed <= TAIL
+    assert_agrees(again, alone, messages, **SHORT)
+
+
+def test_a_long_prefill_gives_way_and_keeps_its_work_through_a_hang_up(cluster):
+    def computed():
+        status = cluster.admin("status")
+        return max((job["computed_tokens"] for job in [status["running"], *status["queue"]] if job), default=0)
+
+    body = {"messages": [user(prose(30_000, 4))], "stream": True}
+    with cluster.http.stream("POST", "/v1/chat/completions", json=body):
+        wait_until(computed)
+        assert ask(cluster, [user("Quickly.")], **SHORT).generated == SHORT["max_tokens"]
+        reached = computed()
+    wait_until(lambda: not computed())
+    with cluster.http.stream("POST", "/v1/chat/completions", json=body):
+        wait_until(computed)
+        assert cluster.admin("status")["running"]["reused_tokens"] >= reached
+
+
+def test_replies_that_take_turns_are_those_of_one_process(cluster, alone):
+    fields = {"max_tokens": 200, "temperature": 1, "seed": 7, "logit_bias": {"258": -100, "256": -100}}
+    prompts = [[user(prose(30, seed))] for seed in (5, 6)]
+    before = cluster.metrics()["qmlx_preemptions_total"]
+    with ThreadPoolExecutor() as pool:
+        replies = list(pool.map(lambda messages: ask(cluster, messages, **fields), prompts))
+    assert cluster.metrics()["qmlx_preemptions_total"] > before
+    for reply, messages in zip(replies, prompts, strict=True):
+        assert_agrees(reply, alone, messages, **fields)
+
+
+def test_every_rank_unloads_and_comes_back_warm(cluster):
+    def active():
+        return [rank["active_bytes"] for rank in cluster.admin("status")["cluster"]["ranks"]]
+
+    messages = [user(prose(100, 8))]
+    first = ask(cluster, messages, **SHORT)
+    wait_until(lambda: min(active()) > 100_000)
+    cluster.admin("unload")
+    wait_until(lambda: max(active()) < 10_000)
+    again = ask(cluster, messages, **SHORT)
+    assert (again.computed <= TAIL, distance(first, again)) == (True, 0)
+
+
+def test_status_and_doctor_show_each_rank_with_its_share(cluster, alone):
+    ranks = report(cluster, "status")["cluster"]["ranks"]
+    whole = alone.service.facts.plan.geometry.weight_bytes
+    assert [rank["plan"]["weight_bytes"] < 0.7 * whole for rank in ranks] == [True, True]
+    assert "Rank 1" in cluster.ctl("status").stdout
+    findings = {
+        each["check"]: each
+        for each in json.loads(cluster.ctl("doctor", "--check-restore", "--json").stdout)["findings"]
+    }
+    assert [findings[name]["status"] for name in ("rank 0", "rank 1", "restore", "drafts")] == ["ok"] * 4
+
+
+def test_an_idle_cluster_sleeps_and_only_rank_0_listens_or_keeps_a_cache(cluster):
+    cluster.settle()
+    processes = [psutil.Process(rank.process.pid) for rank in cluster.ranks]
+    before = [sum(each.cpu_times()[:2]) for each in processes]
+    time.sleep(1)
+    assert all(sum(each.cpu_times()[:2]) - was < 0.2 for each, was in zip(processes, before, strict=True))
+    ports = [[c.laddr.port for c in each.net_connections() if c.status == psutil.CONN_LISTEN] for each in processes]
+    assert ports == [[cluster.port], []]
+    assert not cluster.followers[0].cache.exists()
+
+
+def test_sigterm_to_rank_0_ends_all_with_0_and_keeps_the_prefill(cluster):
+    body = {"messages": [user(prose(30_000, 9))], "stream": True}
+    with cluster.http.stream("POST", "/v1/chat/completions", json=body) as stream:
+        wait_until(lambda: (cluster.admin("status")["running"] or {}).get("computed_tokens"))
+        cluster.process.send_signal(signal.SIGTERM)
+        assert b"shutting_down" in stream.read()
+    assert cluster.statuses() == [0, 0]
+    cluster.http.close()
+    cluster.start()
+    with cluster.http.stream("POST", "/v1/chat/completions", json=body):
+        wait_until(lambda: (cluster.admin("status")["running"] or {}).get("reused_tokens"), seconds=60)
