@@ -7,11 +7,15 @@ from pathlib import Path
 from tools.process import PATIENCE, Daemon, free_port, wait_until
 
 
-def write_hostfile(file, size):
+def on_loopback(size):
     ports = set()
     while len(ports) < size:
         ports.add(free_port())
-    file.write_text(json.dumps([[f"127.0.0.1:{port}"] for port in ports]))
+    return [f"127.0.0.1:{port}" for port in ports]
+
+
+def write_hostfile(file, addresses):
+    file.write_text(json.dumps([[address] for address in addresses]))
 
 
 def variables(hostfile, rank):
@@ -30,9 +34,10 @@ class Cluster(Daemon):
             for rank in range(1, size)
         ]
         self.ranks = [self, *self.followers]
+        self.addresses = None
 
     def start(self, wait=True):
-        write_hostfile(self._hostfile, len(self.ranks))
+        write_hostfile(self._hostfile, self.addresses or on_loopback(len(self.ranks)))
         super().start(wait=False)
         # MLX would sleep a second before it called rank 0 again.
         wait_until(lambda: self.log("waiting for the other ranks") or self.process.poll() is not None)
