@@ -29,7 +29,7 @@ def place_in(tmp_path, text, rank="1"):
 def test_a_place_is_found_for_either_back_end(tmp_path):
     assert place_in(tmp_path, f"\ufeff{TWO}\r\n") == Place("ring", "10.0.0.1", ["10.0.0.1", "10.0.0.2"])
     assert find_place({"MLX_RANK": "1", "MLX_JACCL_COORDINATOR": "10.0.0.1:32323"}) == Place("jaccl", "10.0.0.1", [])
-    with pytest.raises(UserError, match="mlx.launch, or set MLX_RANK and MLX_HOSTFILE"):
+    with pytest.raises(UserError, match="or set MLX_RANK and MLX_HOSTFILE"):
         find_place({})
 
 
