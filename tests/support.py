@@ -37,7 +37,7 @@ DATA = Path(os.environ["QMLXD_TEST_DATA"]) if os.environ.get("QMLXD_TEST_DATA") 
 TAIL = 10  # tokens of the generation tail, at most
 GREEDY = {"temperature": 0, "logprobs": True, "top_logprobs": 20, "max_tokens": 400}
 
-# A daemon whose loads wait while its home has a file named `hold`, as they would for a slow disk.
+# A daemon whose loads wait while its home has a file named `hold`, and fail while it has one named `fail`.
 SLOW_TO_LOAD = (
     sys.executable,
     "-c",
@@ -49,6 +49,8 @@ load = MlxEngine.load
 def held(self):
     while os.path.exists("hold"):
         time.sleep(0.02)
+    if os.path.exists("fail"):
+        raise OSError("a bad disk")
     return load(self)
 MlxEngine.load = held
 main()

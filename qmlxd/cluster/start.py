@@ -47,11 +47,10 @@ def take_part(settings: Settings, lead: Callable[[Settings, Leader], int], flush
 def _what_a_cluster_serves(settings: Settings, says_so: bool) -> Settings:
     """One model with its presets, and no prediction head."""
     by_name = settings.by_name()
-    model = by_name[settings.model_name].model
-    others = [table.name for table in settings.models if by_name[table.name].model != model]
+    others = [table.name for table in settings.models if by_name[table.name].model != settings.model]
     if says_so and others:
         log.warning("a cluster serves one model, so these names get the default", models=", ".join(others))
     if says_so and settings.mtp_model:
         log.warning("a cluster uses no prediction head, so mtp_model is left out")
     presets = tuple(table for table in settings.models if table.name not in others)
-    return replace(settings, model=model, served_model_name=settings.model_name, models=presets, mtp_model=None)
+    return replace(settings, models=presets, mtp_model=None)

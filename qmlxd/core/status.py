@@ -12,7 +12,7 @@ from qmlxd.core.units import format_bytes
 
 DaemonState = Literal["loading", "ready", "stopping", "failed"]
 Residence = Literal["loaded", "loading", "unloaded"]  # of the weights
-ModelState = Literal[Residence, "not downloaded", "failed"]
+ModelState = Literal[Residence, "downloading", "not downloaded", "failed"]
 Priority = Literal["high", "normal", "low"]
 ClusterMode = Literal["tensor", "pipeline"]
 Phase = Literal["queued", "restore", "prefill", "decode", "paused", "done"]

@@ -150,6 +150,7 @@ class _Daemon:
         await models.stop()
         refusal = _refusal(tasks.failure)
         self._front.close("failed" if tasks.failure else "stopping", refusal)
+        self._rotation.close(refusal)
         await self._lifecycle.close(refusal, engine_is_lost=bool(self._cluster and tasks.failure))
         await self._ledger.chronicle.close()
         closing.set()
@@ -183,16 +184,27 @@ class _Daemon:
     async def _load_the_default(self) -> Service:
         """The others are opened first, or the first writes would take their trees for ones that nobody serves."""
         catalog = self._catalog
+        self._lifecycle.stores.begin_gathering()
         others = self._tasks.start("opening the models", self._open_the_others)
         try:
             await off_the_loop(self._fetch_the_default)
+            service = await catalog.open(catalog.default.source)
         finally:
             with anyio.move_on_after(_OPENING_SECONDS):
                 await others.ended.wait()
-        service = await catalog.open(catalog.default.source)
+            await self._gather_the_trees()
         self._front.take_requests()
         await self._rotation.bring_in(service)
         return service
+
+    async def _gather_the_trees(self) -> None:
+        sources = self._catalog.sources
+        if not any(source.service for source in sources):  # the daemon is about to end
+            return
+        for source in sources:
+            if not source.service:
+                await self._lifecycle.keep_tree_for(source.settings)
+        await self._lifecycle.stores.end_gathering()
 
     async def _open_the_others(self) -> None:
         for source in self._catalog.sources:

@@ -28,20 +28,15 @@ class Insight:
         wishes = self._lifecycle.stores.wishes
         for name in wishes.by_session:
             stored.setdefault(name, StoredSession(name))
-        known = defaultdict[str, list[Conversation]](list)
-        for conversation in self._ledger.chronicle.ask(History.conversations):
-            known[conversation.owner.session].append(conversation)
-        anchors = [each.first_words_at for conversations in known.values() for each in conversations]
-        words = reading.first_words(self._lifecycle.services, [anchor for anchor in anchors if anchor])
-        unsaved = reading.first_words_of_the_open(self._lifecycle.services)
+        known = self._conversations_by_session()
+        saved_words = self._first_words(known)
+        unsaved_words = reading.first_words_of_the_open(self._lifecycle.services)
         open_now = {request.session: request for request in snapshot.open}
 
         def about(name: str) -> Json:
-            conversations = _main_first(known[name])
-            readable = (words[each.first_words_at] for each in conversations if each.first_words_at in words)
             wish = wishes.of(name)
-            seen = _last_seen(open_now.get(name), known[name], stored.get(name))
-            first_words = next(readable, unsaved.get(name))
+            seen = _last_seen(open_now.get(name), known.get(name, []), stored.get(name))
+            first_words = saved_words.get(name, unsaved_words.get(name))
             return seen | {"first_words": first_words, "pinned": wish.pinned, "priority": wish.priority}
 
         rows = [row | about(row["session"]) for row in reports.sessions(snapshot, stored)]
@@ -60,6 +55,24 @@ class Insight:
 
     def turns(self) -> Json:
         return {"turns": reports.turns(self._ledger.snapshot())}
+
+    def _conversations_by_session(self) -> dict[str, list[Conversation]]:
+        """The latest first."""
+        known = defaultdict[str, list[Conversation]](list)
+        for conversation in self._ledger.chronicle.ask(History.conversations):
+            known[conversation.owner.session].append(conversation)
+        return known
+
+    def _first_words(self, known: dict[str, list[Conversation]]) -> dict[str, str]:
+        """By session, where the cache still holds any."""
+        anchors = [each.first_words_at for conversations in known.values() for each in conversations]
+        words = reading.first_words(self._lifecycle.services, [anchor for anchor in anchors if anchor])
+        chosen: dict[str, str] = {}
+        for session, conversations in known.items():
+            for conversation in _main_first(conversations):
+                if conversation.first_words_at in words:
+                    chosen.setdefault(session, words[conversation.first_words_at])
+        return chosen
 
     def _stored(self) -> dict[str, StoredSession]:
         """A session that has used several models is as warm as its latest tree keeps it."""

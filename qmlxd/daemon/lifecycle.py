@@ -32,12 +32,14 @@ from qmlxd.scheduler.parts import Parts, Pulse, Records
 from qmlxd.scheduler.worker import Worker
 from qmlxd.settings.settings import Settings
 from qmlxd.store.disk.folder import COSTS_FILE, WEIGHTS_FILE, Folder
+from qmlxd.store.store import Store
 from qmlxd.telemetry.ledger import Ledger
 
 log = structlog.get_logger()
 # With the stores' flush, these stay under launchd's ExitTimeOut.
 _CHUNK_SECONDS = 30  # for the chunk in flight
 _FREE_SECONDS = 3
+_SLOWEST_DISK = 20e6  # bytes a second
 
 
 class FilesChangedError(UserError):
@@ -53,6 +55,7 @@ class Lifecycle:
         self.services: tuple[Service, ...] = ()  # that are open; any thread may read it
         self.pulse = Pulse()
         self._openings = 0
+        self._kept_for: dict[str, Store] = {}  # configured models that are not open
         self._tasks = tasks
         self._root = folder.root
         self._ledger = ledger
@@ -83,7 +86,16 @@ class Lifecycle:
         jobs = Jobs(self._ledger, lambda session: self.stores.wishes.of(session).priority)
         service = Service(files, settings, store, jobs, self.images)
         self.services += (service,)
+        if self._kept_for.pop(settings.model, None):
+            await self._retire_unused_stores()
         return service
+
+    async def keep_tree_for(self, settings: Settings) -> None:
+        """A configured model that could not be opened keeps its share of the cache: its disk may be unplugged."""
+        with self._opening():
+            store = await self.stores.named(settings)
+        if store and all(service.settings.model != settings.model for service in self.services):
+            self._kept_for[settings.model] = store
 
     async def forget(self, service: Service, reason: RequestError) -> None:
         """Of one that is not in memory."""
@@ -117,6 +129,24 @@ class Lifecycle:
         self._running = _Running(service, service.worker, self._thread, self._tasks)
         self._ledger.metrics.model_loads.inc()
         log.info("loaded", model=name, seconds=round(time.monotonic() - started, 2))
+
+    @contextmanager
+    def watched_load(self, service: Service) -> Iterator[None]:
+        """A load that hangs holds the one MLX thread, so the daemon ends, as at any stall."""
+        seconds = service.settings.stall_seconds + service.facts.plan.model_bytes / _SLOWEST_DISK
+
+        async def watch() -> None:
+            pulse = Pulse()
+            pulse.busy = True
+            await watchdog.wait_for_stall(pulse, seconds)
+            log.error("a load stalled", model=service.settings.model, seconds=round(seconds))
+            self._tasks.fail("the engine", TimeoutError(f"loading a model took over {seconds:.0f} s"))
+
+        watching = self._tasks.start("the watchdog", watch)
+        try:
+            yield
+        finally:
+            watching.scope.cancel()
 
     async def unload(self) -> None:
         """Give the memory back. A running job is paused, and all wait for the next load."""
@@ -172,7 +202,7 @@ class Lifecycle:
 
     async def _retire_unused_stores(self) -> None:
         for store in self.stores.open:
-            if all(service.store is not store for service in self.services):
+            if store not in (*self._kept_for.values(), *(service.store for service in self.services)):
                 await self.stores.retire(store)
 
     async def _costs(self, files: Files, engine: Engine) -> Costs:

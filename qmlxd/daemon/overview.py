@@ -81,6 +81,8 @@ class Overview:
             return "loading"
         if source.service and source.service is self.lifecycle.loaded:
             return "loaded"
+        if (download := self.download.status) and download.model == source.settings.model:
+            return "downloading"
         if source.error:
             return "not downloaded" if isinstance(source.error, NotDownloadedError) else "failed"
         return "unloaded"

@@ -18,11 +18,20 @@ _LONGEST_SLEEP_SECONDS = 60
 
 @dataclass
 class _Asked:
-    """A load that the operator waits for."""
+    """A load or an unload that the operator waits for."""
 
     since: float = field(default_factory=time.monotonic)
     over: anyio.Event = field(default_factory=anyio.Event)
     error: Exception | None = None
+
+    def end(self, error: Exception | None = None) -> None:
+        self.error = error
+        self.over.set()
+
+    async def wait(self) -> None:
+        await self.over.wait()
+        if self.error:
+            raise UserError(one_line(self.error))
 
 
 class Rotation:
@@ -34,7 +43,7 @@ class Rotation:
         self._idle_seconds = idle_seconds or math.inf
         self._woken = anyio.Event()
         self._loads_asked: dict[Service, _Asked] = {}
-        self._unload_asked: anyio.Event | None = None
+        self._unload_asked: _Asked | None = None
         self._left_at: dict[Service, float] = {}
         self._loaded_at = 0.0
         self._wanted_at = 0.0  # when the model in memory was last asked for, by a load or by the operator
@@ -48,15 +57,18 @@ class Rotation:
         """In its turn, as a job would have it loaded."""
         asked = self._loads_asked.setdefault(service, _Asked())
         self.wake()
-        await asked.over.wait()
-        if asked.error:
-            raise UserError(one_line(asked.error))
+        await asked.wait()
 
     async def unload(self) -> None:
         """Once the model in memory has no open request."""
-        self._unload_asked = unloaded = self._unload_asked or anyio.Event()
+        self._unload_asked = asked = self._unload_asked or _Asked()
         self.wake()
-        await unloaded.wait()
+        await asked.wait()
+
+    def close(self, reason: RequestError) -> None:
+        """`run` has been cancelled."""
+        for asked in filter(None, [*self._loads_asked.values(), self._unload_asked]):
+            asked.end(reason)
 
     async def bring_in(self, service: Service) -> None:
         """At once. Raises what the load raises."""
@@ -89,9 +101,9 @@ class Rotation:
         loaded = self._lifecycle.loaded
         if loaded and loaded in self._loads_asked:
             self._wanted_at = time.monotonic()
-            self._loads_asked.pop(loaded).over.set()
+            self._loads_asked.pop(loaded).end()
         if not loaded and self._unload_asked:
-            self._unload_asked.set()
+            self._unload_asked.end()
             self._unload_asked = None
 
     def _tenant(self) -> rota.Tenant | None:
@@ -120,7 +132,8 @@ class Rotation:
 
     async def _switch_to(self, service: Service) -> None:
         try:
-            await self.bring_in(service)
+            with self._lifecycle.watched_load(service):
+                await self.bring_in(service)
         except Exception as error:  # noqa: BLE001 - whatever is wrong with a model fails only its own requests
             await self.fail(service, error)
 
@@ -135,5 +148,4 @@ class Rotation:
             self._catalog.note_failure(source, error)
             service.jobs.stop_all(refusal(source.settings.model_name, error))
         if asked := self._loads_asked.pop(service, None):
-            asked.error = error
-            asked.over.set()
+            asked.end(error)

@@ -14,7 +14,7 @@ from qmlxd.daemon.tasks import Task, Tasks
 from qmlxd.engine import probe
 from qmlxd.engine.protocol import Facts, Probe
 from qmlxd.settings.settings import Settings
-from qmlxd.store.disk.folder import Folder, TreeInfo, is_there, read_info
+from qmlxd.store.disk.folder import Folder, TreeInfo, is_there, read_info, trees_in
 from qmlxd.store.disk.record import FORMAT
 from qmlxd.store.disk.scan import TreeFolder
 from qmlxd.store.meta import Meta
@@ -35,7 +35,30 @@ class Stores:
         self._ledger = ledger
         self._writers: dict[Store, Task] = {}
         self._opening = anyio.Lock()
+        self._is_gathering = False
         ledger.metrics.cache_bytes.set_function(lambda: self.open[0].size if self.open else 0)
+
+    def begin_gathering(self) -> None:
+        """Nothing is evicted until `end_gathering`: a tree that has no store yet looks like one that nobody serves."""
+        self._is_gathering = True
+
+    async def end_gathering(self) -> None:
+        self._is_gathering = False
+        for store in self.open[:1]:
+            await off_the_loop(store.end_gathering)
+
+    async def named(self, settings: Settings) -> Store | None:
+        """For a model whose files cannot be read just now: the newest tree that was made under its name."""
+        async with self._opening:
+            for tree in reversed(await off_the_loop(trees_in, self.folder.root)):
+                info = await off_the_loop(read_info, tree)
+                if info and (info.format, info.model, info.precision) == (
+                    FORMAT,
+                    settings.model,
+                    settings.kv_precision,
+                ):
+                    return await self._store_of(tree, info, settings, None)
+        return None
 
     async def likely(self, settings: Settings, facts: Facts, weights: list[str]) -> Store | None:
         """The newest tree of these weights, if there is one. Only loading them shows whether it can serve."""
@@ -94,19 +117,19 @@ class Stores:
         trees = [tree_of(fingerprint) for fingerprint in dict.fromkeys(weights)]
         return next(filter(is_there, trees), trees[0])
 
-    async def _store_of(self, tree: Path, info: TreeInfo, settings: Settings, facts: Facts) -> Store:
+    async def _store_of(self, tree: Path, info: TreeInfo, settings: Settings, facts: Facts | None) -> Store:
         """Two folders may hold the same weights. They share a tree, and so a store."""
-        for store in self.open:
-            if store.path == tree:
-                return store
-        options = Options(
-            sizes=facts.sizes,
-            cap=settings.cache_max_bytes,
-            backlog_bytes=facts.plan.queue_bytes,
-            on_evict=self._ledger.metrics.evictions.inc,
-            on_write=self._note_write,
-        )
+        store = next((each for each in self.open if each.path == tree), None) or await self._open(tree, info, settings)
+        if facts:
+            await off_the_loop(store.suit, facts.sizes, facts.plan.queue_bytes)
+        return store
+
+    async def _open(self, tree: Path, info: TreeInfo, settings: Settings) -> Store:
+        evictions = self._ledger.metrics.evictions
+        options = Options(cap=settings.cache_max_bytes, on_evict=evictions.inc, on_write=self._note_write)
         store = Store(TreeFolder(self.folder, tree, info), options, beside=next(iter(self.open), None))
+        if self._is_gathering:
+            await off_the_loop(store.begin_gathering)
         await off_the_loop(partial(store.load, self.wishes.pinned))
         self._writers[store] = self._tasks.start("the checkpoint writer", store.run_writer)
         self.open += (store,)

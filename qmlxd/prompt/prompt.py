@@ -1,5 +1,6 @@
 """A prompt: its tokens, the positions where a later one can land, and what it was rendered from."""
 
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -12,6 +13,8 @@ from qmlxd.prompt.vocabulary import unescaped
 
 CUT_HERE = "\udc02"  # marks where a rendering stops being wanted
 LONGEST_GAP = 2**16  # characters that a template may put between two pieces of the conversation
+_LONGEST_TAG = 32
+_WORD_OR_TAG = re.compile(r"<[^<>\s]+>|[a-z]+")
 
 
 class Source(NamedTuple):
@@ -82,9 +85,20 @@ def places(text: str, messages: list[Message], as_shown: Callable[[str], str]) -
         for part in map(as_shown, reversed(_texts_of(message))):
             earliest = max(searched_from - len(part) - LONGEST_GAP, 0)
             start = text.rfind(part, earliest, searched_from)
+            while start >= 0 and message.role == "user" and _is_within_markup(text, start, len(part)):
+                start = text.rfind(part, earliest, start + len(part) - 1)
             if start >= 0:
                 searched_from = start
                 yield Place(message, part, start)
+
+
+def _is_within_markup(text: str, start: int, length: int) -> bool:
+    """A message as short as `hi` is also found in the template's own `<think>`."""
+    end = start + length
+    nearby = (
+        _WORD_OR_TAG.finditer(text, max(start - _LONGEST_TAG, 0), end + _LONGEST_TAG) if length < _LONGEST_TAG else ()
+    )
+    return any(found.start() <= start and end <= found.end() and len(found[0]) > length for found in nearby)
 
 
 def _texts_of(message: Message) -> list[str]:

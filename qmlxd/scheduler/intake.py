@@ -103,7 +103,7 @@ class Intake:
             logprobs=request.logprobs,
             emit=emit,
             prediction=self._prediction(request),
-            first_words=None if kept else self._first_words(prompt, progress.cached_on_arrival),
+            first_words=None if kept else self._first_words(prompt, progress.cached_on_arrival, sequel),
             predicts=request.prediction is not None,
             private=self._private(prompt),
             sequel=sequel,
@@ -133,10 +133,11 @@ class Intake:
             return NO_TOKENS
         return self.builder.vocabulary.encode(request.prediction[:MAX_PREDICTION_CHARACTERS])
 
-    def _first_words(self, prompt: Prompt, cached: int) -> tuple[int, int] | None:
-        """A later turn that is warm leaves them where they were."""
+    def _first_words(self, prompt: Prompt, cached: int, sequel: keeper.Sequel | None) -> tuple[int, int] | None:
+        """A later turn that is warm leaves them where they were, unless no turn before it is remembered."""
         has_replies = any(message.role == "assistant" for message in prompt.messages)
-        if has_replies and cached > len(prompt.tokens) // 2:
+        is_first_known = sequel is not None and not sequel.landmark.parent
+        if has_replies and cached > len(prompt.tokens) // 2 and not is_first_known:
             return None
         return opening.first_words(prompt, self.builder.vocabulary)
 

@@ -139,7 +139,31 @@ def load(
         if flags.get(name) is not None:
             source = "MODEL" if name == "model" else flag_of(name)
             values[name] = _convert(name, flags[name], source)
-    return Settings(**values)
+    return _with_names_followed(Settings(**values))
+
+
+def _with_names_followed(settings: Settings) -> Settings:
+    """A `model`, at the top or in a table, may be another table's name."""
+    tables = {table.name: table.values for table in settings.models}
+
+    def values_of(name: str, way: tuple[str, ...] = ()) -> dict[str, Any]:
+        own = dict(tables[name])
+        target = own.get("model")
+        if target == name or target not in tables:
+            return own
+        if target in way:
+            raise UserError(f"[models.{name}] and [models.{target}] name each other as their model")
+        del own["model"]
+        return values_of(target, (*way, name)) | own
+
+    models = [Table(name, values_of(name)) for name in tables]
+    if settings.model not in tables:
+        return replace(settings, models=tuple(models))
+    default = values_of(settings.model)
+    if settings.model_name not in tables:
+        models.append(Table(settings.model_name, default))
+    model = default.get("model", settings.model)
+    return replace(settings, model=model, served_model_name=settings.model_name, models=tuple(models))
 
 
 def _read_toml(path: Path) -> dict[str, Any]:
@@ -176,6 +200,10 @@ def _read_tables(path: Path, tables: dict[str, Any], prefix: str) -> Iterator[Ta
             raise UserError(f"{path}: {name!r} cannot be a model's name")
         inner = {key: value for key, value in table.items() if isinstance(value, dict)}
         own = {key: value for key, value in table.items() if key not in inner}
+        unclear = [key for key, table in inner.items() if "model" in own and "model" not in table]
+        if unclear:
+            advice = f'set model = "{name}" in it, or the default model'
+            raise UserError(f"{path}: which model is [models.{name}.{unclear[0]}] a preset of? {advice}")
         if own or not inner:
             yield Table(name, _read_values(path, own, _IN_A_TABLE, where=f"[models.{name}] "))
         yield from _read_tables(path, inner, prefix=f"{name}.")
@@ -185,7 +213,7 @@ def _read_values(path: Path, given: dict[str, Any], allowed: list[str], where: s
     values: dict[str, Any] = {}
     for key, value in given.items():
         name = key.replace("-", "_")
-        if name not in allowed:
+        if name not in allowed or isinstance(value, dict):
             raise UserError(f"{path}: {where}{_why_unknown(key, value, allowed)}")
         if name in values:
             raise UserError(f"{path}: {name} is set twice")

@@ -119,6 +119,22 @@ class Store:
         except OSError as error:
             self.failed(survey, one_line(error))
 
+    def begin_gathering(self) -> None:
+        """More stores will open beside it. Until they have, a cache that is over its limit stays so."""
+        with self._lock:
+            self._space.is_gathering = True
+
+    def end_gathering(self) -> None:
+        with self._changing():
+            self._space.is_gathering = False
+            self._space.make_room(0, Tier.PINNED)
+
+    def suit(self, sizes: Sizes, backlog_bytes: int) -> None:
+        """To its model, if it was opened before that."""
+        with self._lock:
+            self._index.sizes = sizes
+            self._backlog.limit = backlog_bytes
+
     async def run_writer(self) -> None:
         """Returns when the store closes."""
         await Writer(self._tree, self).run()

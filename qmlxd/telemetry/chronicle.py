@@ -12,6 +12,7 @@ from qmlxd.telemetry.history import History
 T = TypeVar("T")
 _MOST_WAITING = 10_000  # changes; a disk that hangs must not fill the memory
 _COUNTED_SECONDS = 0.25
+_CLOSING_SECONDS = 2
 _ANSWER_SECONDS = 8
 
 
@@ -34,10 +35,11 @@ class Chronicle:
         except TimeoutError as error:
             raise UserError("the history's disk does not answer") from error
 
-    async def caught_up(self) -> None:
-        """On the event loop. It waits for a moment at most."""
-        await asyncio.wait([asyncio.wrap_future(self._thread.submit(bool))], timeout=_COUNTED_SECONDS)
+    async def caught_up(self, seconds: float = _COUNTED_SECONDS) -> None:
+        """On the event loop: wait for all that it has been told, but no longer than this."""
+        last_in_line = self._thread.submit(lambda: None)
+        await asyncio.wait([asyncio.wrap_future(last_in_line)], timeout=seconds)
 
     async def close(self) -> None:
         self.tell(History.close)
-        await asyncio.wait([asyncio.wrap_future(self._thread.submit(bool))], timeout=2)
+        await self.caught_up(_CLOSING_SECONDS)

@@ -1,11 +1,12 @@
 """What the daemon has done, kept across restarts in SQLite. It holds figures, positions and causes, and no text.
 
-One thread at a time may use a `History`. Nothing that it does raises: a fault is logged, and reads give nothing.
+One thread at a time may use a `History`. Only `forget` raises: any other fault is logged, and reads give nothing.
 docs/store-format.md gives its tables.
 """
 
 import sqlite3
 import time
+from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -17,7 +18,7 @@ import msgspec
 import structlog
 from msgspec import structs
 
-from qmlxd.core.errors import one_line
+from qmlxd.core.errors import UserError, one_line
 from qmlxd.core.progress import Progress
 from qmlxd.core.tokens import Anchor
 
@@ -29,6 +30,7 @@ MOST_CONVERSATIONS = 4096
 MOST_MISSES = 1000  # of the latest, and as many of the costliest
 _TIDY_EVERY = 200  # changes
 _TIMED_TOKENS = 256  # a shorter prefill is mostly overhead, and says little of a long one's speed
+_MOST_HELD_BACK = 1000  # changes, while another program has locked the file
 _BUSY_SECONDS = 2  # that another daemon may hold the file
 _SUMS = (
     "requests",
@@ -85,6 +87,7 @@ class History:
         self._cache = ascii(str(cache))
         self._database: sqlite3.Connection | None = None
         self._changes = 0
+        self._held_back = deque[Callable[[sqlite3.Connection], None]](maxlen=_MOST_HELD_BACK)
 
     def close(self) -> None:
         if self._database:
@@ -127,9 +130,10 @@ class History:
             )
 
         had_rows = bool(session and self._use(delete))
-        if not self.error:
-            self._use(lambda database: database.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall())
-            _set_aside_name(self._file).unlink(missing_ok=True)  # nobody knows what that holds
+        if self.error:
+            raise UserError(f"the stats of session {session!r} remain: {self.error}")
+        self._use(lambda database: database.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall())
+        _set_aside_name(self._file).unlink(missing_ok=True)  # nobody knows what that holds
         return had_rows
 
     def days(self) -> list[dict[str, Any]]:
@@ -168,21 +172,29 @@ class History:
 
     def _change(self, change: Callable[[sqlite3.Connection], None]) -> None:
         if self._changes % _TIDY_EVERY == 0:
-            self._use(_tidy)
+            self._held_back.append(_tidy)
         self._changes += 1
-        self._use(change)
+        self._held_back.append(change)
+        self._use(lambda _: None)
 
     def _use(self, work: Callable[[sqlite3.Connection], T], may_start_anew: bool = True) -> T | None:
-        """As one transaction."""
+        """As one transaction, after the changes that have not been made yet."""
         try:
+            if not self._file.exists():  # its owner has deleted it
+                self.close()
             self._database = self._database or _connect(self._file)
             with self._database:
+                for change in self._held_back:
+                    change(self._database)
                 result = work(self._database)
+            self._held_back.clear()
         except (sqlite3.Error, OSError, ValueError, TypeError, _NewerError) as error:
             self.close()
             if may_start_anew and _shows_damage(error):
                 self._set_aside(error)
                 return self._use(work, may_start_anew=False)
+            if _code_of(error) != sqlite3.SQLITE_BUSY:
+                self._held_back.clear()
             if not self.error:
                 log.warning("cannot use the history; serving on without it", error=one_line(error))
             self.error = f"cannot use {self._file}: {one_line(error)}"
@@ -202,11 +214,14 @@ def _set_aside_name(file: Path) -> Path:
     return file.with_name(file.name + ".bad")
 
 
+def _code_of(error: Exception) -> int:
+    return getattr(error, "sqlite_errorcode", sqlite3.SQLITE_CORRUPT) & 0xFF
+
+
 def _shows_damage(error: Exception) -> bool:
     """As against a disk or a lock that is in the way. SQLite's plain error is for a table that is not as we made it."""
     if isinstance(error, sqlite3.Error):
-        code = getattr(error, "sqlite_errorcode", sqlite3.SQLITE_CORRUPT) & 0xFF
-        return code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR)
+        return _code_of(error) in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR)
     return isinstance(error, msgspec.MsgspecError | TypeError | UnicodeDecodeError)
 
 

@@ -8,6 +8,7 @@ import pytest
 
 from qmlxd.core.errors import UserError
 from qmlxd.core.progress import Kept, Miss, Progress
+from qmlxd.daemon.insight import Insight
 from qmlxd.telemetry import history as module
 from qmlxd.telemetry.history import History
 from qmlxd.telemetry.stats import stats
@@ -85,6 +86,33 @@ def test_a_newer_versions_file_is_left_alone(file):
     with pytest.raises(UserError, match="a newer qmlxd"):
         filled(file, [turn(1)])
     assert file.read_bytes() == before
+
+
+def test_a_lock_loses_no_reply_and_a_session_is_not_said_to_be_forgotten(file, monkeypatch):
+    monkeypatch.setattr(module, "_BUSY_SECONDS", 0)
+    with closing(History(file)) as history:
+        history.add_request(turn(1))
+        with closing(sqlite3.connect(file)) as other:
+            other.execute("BEGIN IMMEDIATE")
+            history.add_request(turn(2))
+            with pytest.raises(UserError, match=r"remain.*locked"):
+                history.forget("session 1")
+        assert stats(history, None)["totals"]["requests"] == 2
+
+
+def test_a_deleted_file_is_begun_anew(file):
+    with closing(History(file)) as history:
+        history.add_request(turn(1))
+        file.unlink()
+        history.add_request(turn(2))
+    assert filled(file, [])["totals"]["requests"] == 1
+
+
+@pytest.mark.parametrize("words", ["hi", "think", "start", "a", "assist"])
+def test_first_words_that_the_template_also_spells_are_shown(local, words):
+    local.ask([user(words)], session="short")
+    (row,) = Insight(local.lifecycle, local.ledger).sessions()["sessions"]
+    assert row["first_words"] == words
 
 
 def test_a_daemon_serves_with_a_folder_in_the_files_place(model, tmp_path):

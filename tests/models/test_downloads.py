@@ -54,6 +54,7 @@ def test_the_services_download_shows_in_status_and_in_launch(own_hub, tmp_path):
         assert account.ctl("service", "install", NAME, "--port", "0").returncode == 0
         wait_until(lambda: (account.report("status")["download"] or {"done_bytes": 0})["done_bytes"] > 2**20)
         download = account.report("status")["download"]
+        assert account.report("models")["models"][0]["state"] == "downloading"
         assert download["done_bytes"] < download["total_bytes"] == sum(own_hub.models[NAME].sizes.values())
         assert re.search(rf"{NAME}.*\d+%", account.ctl("status").stdout)
         launching = account.start(BIN / "qmlxctl", "launch", "codex")

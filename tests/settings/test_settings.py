@@ -115,6 +115,29 @@ def test_tables_name_models_and_presets_and_inherit_the_rest(tmp_path):
     }
 
 
+def test_a_model_may_be_a_tables_name(tmp_path):
+    text = """
+        model = "small"
+        [models.small]
+        model = "org/small"
+        default_top_k = 5
+        [models.big]
+        model = "org/big"
+        default_top_k = 7
+        [models.big.careful]
+        model = "big"
+        [models.preset]
+    """
+    chosen = load(tmp_path, text)
+    assert (chosen.model, chosen.model_name) == ("org/small", "small")
+    assert {name: (each.model, each.default_top_k) for name, each in chosen.by_name().items()} == {
+        "small": ("org/small", 5),
+        "big": ("org/big", 7),
+        "big.careful": ("org/big", 7),
+        "preset": ("org/small", None),
+    }
+
+
 @pytest.mark.parametrize(
     ("text", "says"),
     [
@@ -126,6 +149,9 @@ def test_tables_name_models_and_presets_and_inherit_the_rest(tmp_path):
         ('[models."a.b"]\n[models.a.b]', "the same name"),
         ('[models."a\\u001b"]', "cannot be a model's name"),
         ("".join(f"[models.m{n}]\n" for n in range(65)), "more than 64"),
+        ('[model.small]\nmodel = "org/a"', r"only \[models.NAME\] is one"),
+        ('[models.a]\nmodel = "b"\n[models.b]\nmodel = "a"', "name each other"),
+        ('[models.a]\nmodel = "org/a"\n[models.a.calm]\ndefault_top_k = 1', r"which model is \[models.a.calm\]"),
         ("idle_unload = 30", "idle_unload"),
     ],
     ids=lambda value: value[:30],

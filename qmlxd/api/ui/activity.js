@@ -8,7 +8,9 @@ const MOST_JOBS = 12;
 const PHASES = { restore: "Restoring", prefill: "Reading the prompt", decode: "Replying", queued: "Queued", paused: "Paused" };
 
 export function showActivity(status) {
-  redraw("now", [status.running, ...status.queue].filter(Boolean), jobs);
+  const hasSeveralModels = status.models?.length > 1;
+  const open = [status.running, ...status.queue].filter(Boolean);
+  redraw("now", open.map((request) => ({ ...request, model: hasSeveralModels && request.model })), jobs);
   redraw("cache", status.cache, cache);
   byId("cluster").hidden = !status.cluster;
   redraw("ranks", status.cluster?.ranks ?? [], (ranks) => element("ul", {}, ranks.map(rank)));
@@ -40,6 +42,7 @@ function job(request) {
     request.generated_tokens && `${count(request.generated_tokens)} generated`,
     request.seconds_left && `about ${duration(request.seconds_left)} to its first token`,
     `${duration(request.age_seconds)} old`,
+    request.model && `on ${request.model}`,
   ];
   const whose = [request.client && `${request.client}, `, theirs(request.session ?? request.id)];
   // Not at the click, which is lost if the list is drawn anew between the press and the release.

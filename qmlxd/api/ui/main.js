@@ -42,6 +42,8 @@ async function showAsOwner() {
   byId("key-form").hidden = true;
   showActivity(status);
   offerModels(status.models);
+  const inMemory = status.models.find((model) => ["loading", "loaded"].includes(model.state));
+  byId("model").textContent = inMemory?.name ?? status.model;
   if (status.totals.requests !== reported.requests || performance.now() - reported.at > REPORT_MILLISECONDS) {
     reported = { at: performance.now(), requests: status.totals.requests };
     await Promise.all([showConversations(), showStats()]);
@@ -70,7 +72,7 @@ function explainRefusal(error) {
 async function refresh() {
   try {
     const { status, ready, residence, model } = await health();
-    byId("model").textContent = model ?? "";
+    if (!isOwner()) byId("model").textContent = model ?? "";
     const more = await (isOwner() ? showAsOwner() : showAsGuest(ready)).catch((error) => {
       if (error instanceof Refusal) return explainRefusal(error);
       throw error;

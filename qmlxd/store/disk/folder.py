@@ -183,9 +183,10 @@ class Folder:
 
     def ensure(self, tree: Path, info: TreeInfo) -> None:
         """Make a tree's folder, or make it again after it vanished."""
-        if self._is_unmounted() and not (tree / TREE_FILE).exists():
-            raise OSError(f"the volume of {self.root} is not mounted")
-        self.root.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if not (tree / TREE_FILE).exists():  # in this order, since the volume may go at any moment
+            if self._is_unmounted():
+                raise OSError(f"the volume of {self.root} is not mounted")
+            self.root.mkdir(mode=0o700, parents=True, exist_ok=True)
         if not self.holds_lock():
             lock_file = self._take_lock()
             os.close(self._lock_file)

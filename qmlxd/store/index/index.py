@@ -60,7 +60,6 @@ class Index:
     def __init__(self, path: Path, sizes: Sizes, backlog: Backlog, clock: Clock, ticks: Ticks) -> None:
         self.path = path
         self.sizes = sizes
-        self.token_bytes = sizes.token + _TOKEN_ID_BYTES
         self.backlog = backlog
         self.clock = clock
         self.tree = Tree()
@@ -110,7 +109,7 @@ class Index:
         """Cut a segment short, or give a record to another session. Its name stays, so its children find it."""
         self.backlog.rewrite(record)
         if isinstance(record, Segment):
-            self.tree.resize(record, record.size - (record.meta.end - end) * self.token_bytes)
+            self.tree.resize(record, record.size - self._size_beyond(record, end))
             record.tokens = record.tokens[: end - record.meta.start].copy()
         record.meta = replace(record.meta, end=end, session=session)
         if isinstance(record, Segment):
@@ -129,6 +128,15 @@ class Index:
     def set_file_aside(self, name: str, size: int) -> None:
         self.backlog.ask(steps.SetAside(name))
         self.stale.add(self.path / f"{name}.bad", size)
+
+    @property
+    def token_bytes(self) -> int:
+        return self.sizes.token + _TOKEN_ID_BYTES
+
+    def _size_beyond(self, segment: Segment, end: int) -> int:
+        """While its model is not open, only the segment itself tells what a token weighs."""
+        token_bytes = self.token_bytes if self.sizes.token else segment.size // len(segment.tokens)
+        return (segment.meta.end - end) * token_bytes
 
     def pin(self, record: Record, position: int) -> None:
         """Pinning a segment protects those above it too, because only what nothing needs is evicted."""
@@ -152,7 +160,7 @@ class Index:
             states.update(state for state in segment.states.values() if state.shared and state.position <= end)
             size += segment.size
             if end <= longest_stub(segment):  # the rest of it can be cut off
-                size -= (segment.meta.end - end) * self.token_bytes
+                size -= self._size_beyond(segment, end)
         return size + sum(state.size for state in states)
 
     def written_records(self) -> list[Record]:

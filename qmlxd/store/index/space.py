@@ -32,6 +32,7 @@ class Space:
         self.ticks = Ticks()
         self.room = Room()
         self.headroom = 8 * KiB + cap // 256  # for the temporary file of a rewrite
+        self.is_gathering = False  # trees are still joining, so one that looks foreign may not be
         self.stopped_saving = False  # because the space that was freed does not come back
         self._foreign = StaleFiles({})  # of the trees that nobody serves
         self._foreign_trees: set[Path] = set()

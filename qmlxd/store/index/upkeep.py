@@ -164,7 +164,7 @@ class Upkeep:
             return
         if self._serving:
             self._space.measure(free)
-        if self._serving and may_evict:
+        if self._serving and may_evict and not self._space.is_gathering:
             self._space.make_room(0, Tier.PINNED)
         if may_evict:
             self._needs_measure = False
