@@ -180,7 +180,7 @@ class History:
     def _use(self, work: Callable[[sqlite3.Connection], T], may_start_anew: bool = True) -> T | None:
         """As one transaction, after the changes that have not been made yet."""
         try:
-            if not self._file.exists():  # its owner has deleted it
+            if not self._file.exists() and self._file.parent.exists():  # it is deleted, and its disk is not gone
                 self.close()
             self._database = self._database or _connect(self._file)
             with self._database:

@@ -1,6 +1,7 @@
 """Whole servers, through HTTP on loopback."""
 
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -48,26 +49,30 @@ def ours(options, model=None, *flags):
 
 
 @contextmanager
-def mlx_lm_server(model, *flags):
+def mlx_lm_server(model, *flags, ranks=({},)):
+    """`ranks` has the variables of each process."""
     url = f"http://127.0.0.1:{(port := free_port())}"
     command = [sys.executable, "-c", MLX_LM_SERVER, "--model", model, "--port", str(port), *flags]
-    process = spawn(command, stderr=subprocess.DEVNULL, stdout=subprocess.DEVNULL)
+    silent = {"stderr": subprocess.DEVNULL, "stdout": subprocess.DEVNULL}
+    processes = [spawn(command, env=os.environ | variables, **silent) for variables in ranks]
 
     def answers():
-        if process.poll() is not None:
-            raise RuntimeError(f"mlx_lm.server exited with status {process.returncode}")
+        for process in processes:
+            if process.poll() is not None:
+                raise RuntimeError(f"mlx_lm.server exited with status {process.returncode}")
         with suppress(httpx.TransportError):
             return httpx.get(f"{url}/health", trust_env=False).status_code == 200
 
     try:
         wait_until(answers, 600, "mlx_lm.server")
         client = Client(url, model)
-        client.name, client.pid = "`mlx_lm.server`", process.pid
+        client.name, client.pid, client.processes = "`mlx_lm.server`", processes[0].pid, processes
         client.chat([user("Warm up.")], max_tokens=8)
         yield client
     finally:
-        process.kill()
-        process.wait()
+        for process in processes:
+            process.kill()
+            process.wait()
 
 
 @contextmanager
