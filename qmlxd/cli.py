@@ -116,7 +116,9 @@ def _leave_start_error(message: str) -> None:
 
 def main() -> NoReturn:
     launchd = "--launchd" in sys.argv  # also when the rest of the line cannot be parsed
-    flush = logs.configure(paths.log_file(), to_stderr=not launchd)
+    # Folders are rank 0's alone, and two processes cannot rotate one file.
+    is_a_follower = os.environ.get("MLX_RANK", "").strip() not in ("", "0") and not launchd
+    flush = logs.configure(None if is_a_follower else paths.log_file(), to_stderr=not launchd)
     try:
         status = _run(flags.parse(sys.argv[1:]), flush)
     except UserError as error:

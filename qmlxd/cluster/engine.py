@@ -22,6 +22,7 @@ from qmlxd.core.images import Picture, Span
 from qmlxd.core.request import Sampling
 from qmlxd.core.steer import Steer
 from qmlxd.core.tensors import Bytes, TensorSpec
+from qmlxd.engine import device
 from qmlxd.engine.engine import MlxEngine
 from qmlxd.engine.protocol import BufferId, CacheId, Costs, Exported, Facts, MemoryUse, Probe, Sample
 from qmlxd.settings.settings import Settings
@@ -32,6 +33,10 @@ _Staged = list[list[Bytes]]  # for each follower: what the store fills for it
 
 
 class ClusterEngine:
+    # A GPU stays busy if the next pass starts before its token is read, which takes one more collective.
+    # On a CPU, the threads that spin in that collective take the cores from the pass.
+    feeds_ahead = device.on_gpu()
+
     def __init__(self, ranks: Ranks, hashes: Path, folder: Path, settings: Settings) -> None:
         """Raises UserError if a rank differs, or if the model cannot be split."""
         self._ranks = ranks
@@ -85,16 +90,18 @@ class ClusterEngine:
             self._ranks.tell(Orders.start_sampling, cache, Sampling(), None, [])  # they draw nothing
 
     def step(self, cache: CacheId, steer: Steer, feed: bool) -> Sample | None:
-        if feed:
+        if feed and self.feeds_ahead:
             with self._ranks.in_step():
                 self._ranks.tell(Orders.feed_drawn, cache)
-                return self._own.step(cache, steer, feed)
+                return self._own.step(cache, steer, feed=True)
         # A fault in drawing is the request's own, but MLX's RuntimeError may be a collective's.
         with self._ranks.in_step(faults=(RuntimeError, OSError)):
-            sample = self._own.step(cache, steer, feed)
-            if sample:
+            sample = self._own.step(cache, steer, feed=False)
+            if sample and not feed:
                 self._ranks.tell(Orders.follow, cache, sample.token)
-            return sample
+        if feed:
+            self.feed(cache, sample.token if sample else 0, [], head_depth=0)
+        return sample
 
     def feed(self, cache: CacheId, token: int, draft: list[int], head_depth: int) -> int:
         return self._everywhere(Orders.feed, cache, token, draft, head_depth)

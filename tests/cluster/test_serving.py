@@ -2,6 +2,7 @@
 
 import json
 import signal
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -43,6 +44,16 @@ def test_a_turn_and_its_restore_have_the_logprobs_of_one_process(cluster, alone)
     ask(cluster, [user("Something else.")], **SHORT)
     again = ask(cluster, messages, **SHORT)
     assert (first.prompt > 4096, again.computed <= TAIL, distance(first, again)) == (True, True, 0)
+
+
+@pytest.mark.parametrize("mode", ["tensor", "pipeline"])
+def test_passes_that_start_before_their_token_is_read_as_on_a_gpu_agree_too(mode, halvable, alone, tmp_path):
+    as_on_a_gpu = "from qmlxd.cluster.engine import ClusterEngine; ClusterEngine.feeds_ahead = True"
+    ranks = Cluster(halvable, tmp_path, mode)
+    ranks.command = [sys.executable, "-c", f"import qmlxd.engine, qmlxd.cli; {as_on_a_gpu}; qmlxd.cli.main()"]
+    messages = [user(prose(20, 3))]
+    with ranks:
+        assert_agrees(ask(ranks, messages, **REPETITIVE), alone, messages, **REPETITIVE)
 
 
 def test_after_sigkill_of_both_only_the_tail_is_computed_and_a_damaged_record_is_computed_again(cluster, alone):

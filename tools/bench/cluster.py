@@ -30,6 +30,7 @@ ONLY_LETTERS = {
     "chat_template_kwargs": {"enable_thinking": False},
 }
 SESSION_TOKENS = 3000
+ONE_CORE = {"OPENBLAS_NUM_THREADS": "1"}  # or each rank would start threads for the other's core too
 
 
 def random_model(folder):
@@ -42,7 +43,10 @@ def random_model(folder):
 
 @contextmanager
 def our_ranks(options, model, mode):
-    with tempfile.TemporaryDirectory(dir=options.scratch) as home, Cluster(model, home, mode, *FLAGS) as daemon:
+    daemon = Cluster(model, tempfile.mkdtemp(dir=options.scratch), mode, *FLAGS)
+    for rank in daemon.ranks:
+        rank.env |= ONE_CORE
+    with daemon:
         client = Client(daemon.url, model)
         client.daemon = daemon
         client.chat([user("Warm up.")], max_tokens=8)
@@ -54,7 +58,7 @@ def their_ranks(options, model, mode):
     hostfile = options.scratch / "hosts.json"
     write_hostfile(hostfile, on_loopback(2))
     flags = ["--pipeline"] if mode == "pipeline" else []
-    with mlx_lm_server(model, *flags, ranks=[variables(hostfile, rank) for rank in range(2)]) as client:
+    with mlx_lm_server(model, *flags, ranks=[variables(hostfile, rank) | ONE_CORE for rank in range(2)]) as client:
         send_to_all(client, signal.SIGSTOP)
         yield client
 
