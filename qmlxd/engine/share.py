@@ -13,7 +13,7 @@ from qmlxd.core.errors import TransientError, one_line
 from qmlxd.core.request import Json
 from qmlxd.core.status import ClusterMode
 
-_KV_HEADS = "num_key_value_heads"  # with more ranks than these, several hold the same one
+_KV_HEADS = "num_key_value_heads"
 _HEADS = {
     "num_attention_heads": "attention heads",
     _KV_HEADS: "key and value heads",
@@ -62,17 +62,19 @@ class Share:
     def _split_tensors(self, model: Any, config: Json) -> None:
         if not hasattr(model, "shard"):
             raise ValueError(f"mlx-lm cannot split the tensors of {config['model_type']}")
-        self._check_heads(config | (config.get("text_config") or {}))
-        if isinstance(model, qwen3_5.Model) and model.language_model.args.vocab_size % self.size:
+        is_qwen3_5 = isinstance(model, qwen3_5.Model)
+        self._check_heads(config | (config.get("text_config") or {}), repeats_kv_heads=is_qwen3_5)
+        if is_qwen3_5 and model.language_model.args.vocab_size % self.size:
             _shard_all_but_the_output(model, self._group)
         else:
             model.shard(self._group)
 
-    def _check_heads(self, config: Json) -> None:
-        """mlx-lm would cut a head in two."""
+    def _check_heads(self, config: Json, repeats_kv_heads: bool) -> None:
+        """mlx-lm would cut a head in two. Some of its models give several ranks the same KV head."""
         for key, name in _HEADS.items():
             count = config.get(key)
-            if count and count % self.size and not (key == _KV_HEADS and self.size % count == 0):
+            is_repeated = repeats_kv_heads and key == _KV_HEADS and count and self.size % count == 0
+            if count and count % self.size and not is_repeated:
                 raise ValueError(f"the number of its {name}, {count}, is no multiple of {self.size}")
 
 

@@ -11,6 +11,7 @@ from tests.page.conftest import KEY, MARKUP
 from tests.support import SLOW_TO_LOAD, prose, user
 from tools.browser import PROGRAM, chromium, owners_link
 from tools.process import Daemon
+from tools.ranks import Cluster
 
 pytestmark = pytest.mark.skipif(not PROGRAM, reason="needs Chromium or Chrome; Debian's package is `chromium`")
 expect.set_options(timeout=60_000)
@@ -139,3 +140,11 @@ def test_it_says_when_the_daemon_is_loading_unloaded_or_gone(page, model, tmp_pa
     say(page, "Still there?")
     expect(page.locator("#chat-problem")).to_contain_text("Not sent")
     expect(page.locator("#message")).to_have_value("Still there?")
+
+
+def test_a_clusters_ranks_are_shown_with_their_memory_and_heartbeats(page, model, tmp_path):
+    with Cluster(model, tmp_path, "pipeline", "--speculation", "off") as cluster:
+        page.goto(owners_link(cluster))
+        ranks = page.locator("#ranks li")
+        expect(ranks).to_have_count(2)
+        expect(ranks.last).to_contain_text(re.compile(r"Rank 1 on 127.0.0.1.*iB of .*last heartbeat"))
