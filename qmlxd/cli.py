@@ -79,6 +79,8 @@ def _serve(given: Flags, flush_log: Callable[[], None]) -> int:
         return run(served, given.launchd, notes, cluster)
 
     if not chosen.cluster:
+        if os.environ.get("MLX_RANK"):
+            log.warning("MLX_RANK is set, but --cluster is not; this process serves the whole model alone")
         return serve(chosen)
 
     from qmlxd.cluster.start import take_part  # it imports MLX
@@ -116,9 +118,7 @@ def _leave_start_error(message: str) -> None:
 
 def main() -> NoReturn:
     launchd = "--launchd" in sys.argv  # also when the rest of the line cannot be parsed
-    # Folders are rank 0's alone, and two processes cannot rotate one file.
-    is_a_follower = os.environ.get("MLX_RANK", "").strip() not in ("", "0") and not launchd
-    flush = logs.configure(None if is_a_follower else paths.log_file(), to_stderr=not launchd)
+    flush = logs.configure(paths.log_file(), to_stderr=not launchd)
     try:
         status = _run(flags.parse(sys.argv[1:]), flush)
     except UserError as error:

@@ -1,5 +1,7 @@
 """A rank other than 0. It has no HTTP port and no store, and sleeps on its socket until an order comes."""
 
+import queue
+import signal
 import threading
 from contextlib import suppress
 from pathlib import Path
@@ -31,9 +33,20 @@ def follow(settings: Settings, share: Share, link: Link, hearts: Hearts) -> None
     follower = Follower(settings, share, link)
     # Not on this thread, which must be free to end the process while that one waits in a collective.
     threading.Thread(target=follower.obey, args=(hearts,), name="worker", daemon=True).start()
+    if name := _wait_for_a_signal_or_the_end(hearts):
+        hearts.end_unless_all_are_stopping(f"rank {share.rank} was ended by {name}")
     if failure := hearts.ended.result():
         raise TransientError(failure)
     log.info("stopped")
+
+
+def _wait_for_a_signal_or_the_end(hearts: Hearts) -> str | None:
+    """Returns the signal's name."""
+    news = queue.SimpleQueue[str | None]()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda number, _: news.put(signal.Signals(number).name))
+    hearts.ended.add_done_callback(lambda _: news.put(None))
+    return news.get()
 
 
 class Follower:

@@ -23,10 +23,12 @@ _BEAT_SECONDS = 1
 SILENCE_SECONDS = 6
 _EXIT_SECONDS = 13  # after which a process that neither beats nor ends is made to
 _VERDICT_SECONDS = 1
+_SAME_SIGNAL_SECONDS = 3  # within which rank 0 counts as having had a follower's signal too
 
 
 class Beat(Struct, tag=True):
     memory: MemoryUse
+    is_stopping: bool = False  # rank 0 has been asked to, and needs the others for its last checkpoint
 
 
 class Farewell(Struct, tag=True):
@@ -42,6 +44,8 @@ class Hearts:
     def __init__(self, links: list[Link], memory: Callable[[], MemoryUse]) -> None:
         self.ended = Future[str | None]()  # with the first farewell's failure
         self.heard = {link.rank: Heard(time.monotonic(), MemoryUse(0, 0, 0)) for link in links}
+        self.is_stopping = False
+        self._rank_0_is_stopping = threading.Event()
         self._links = links
         self._memory = memory
         self._sending = threading.Lock()
@@ -65,12 +69,19 @@ class Hearts:
         wait([self.ended], _VERDICT_SECONDS)
         return self.end(failure)
 
+    def end_unless_all_are_stopping(self, failure: str) -> None:
+        """Ctrl-C in a launcher reaches every rank at once."""
+        deadline = time.monotonic() + _SAME_SIGNAL_SECONDS
+        while not (self._rank_0_is_stopping.wait(0.05) or self.ended.done()):
+            if time.monotonic() > deadline:
+                self.end(failure)
+
     def _beat(self) -> None:
         while not wait([self.ended], _BEAT_SECONDS).done:
             with self._sending:
                 if not self.ended.done():
                     self._exit_after(_EXIT_SECONDS)
-                    self._send(Beat(self._memory()))
+                    self._send(Beat(self._memory(), self.is_stopping))
 
     def _send(self, message: Beat | Farewell) -> None:
         for link in self._links:
@@ -81,6 +92,8 @@ class Hearts:
         try:
             while isinstance(message := link.receive(Beat | Farewell), Beat):
                 self.heard[link.rank] = Heard(time.monotonic(), message.memory)
+                if message.is_stopping:
+                    self._rank_0_is_stopping.set()
             self.end(message.failure)
         except TimeoutError:
             self.end(f"rank {link.rank} has been silent for {SILENCE_SECONDS} s: it is stopped or cut off")

@@ -29,6 +29,9 @@ class Leader:
         self._plans = {rank: share.memory_plan() for rank, share in enumerate(engine.shares)}
         return engine
 
+    def note_stopping(self) -> None:
+        self._hearts.is_stopping = True
+
     def status(self) -> ClusterStatus:
         now = time.monotonic()
         heard = self._hearts.heard | {0: Heard(now, device.memory())}

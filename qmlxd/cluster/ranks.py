@@ -9,17 +9,13 @@ import msgspec
 from qmlxd.cluster.hearts import Hearts
 from qmlxd.cluster.link import Link
 from qmlxd.cluster.orders import SIGNATURES, Order, Orders
-from qmlxd.core.errors import TransientError, one_line
-from qmlxd.engine.protocol import DeviceError
+from qmlxd.core.errors import one_line
+from qmlxd.engine.protocol import EngineLostError
 from qmlxd.engine.share import Share
 
 P = ParamSpec("P")
 T = TypeVar("T")
 Command = Callable[Concatenate[Orders, P], T]
-
-
-class RanksLostError(DeviceError, TransientError):
-    """Its message says which rank, and why."""
 
 
 class Peer:
@@ -62,7 +58,7 @@ class Ranks:
             yield
         except faults as error:
             failure = self._hearts.end_unless_told_why(f"rank 0 failed: {one_line(error)}")
-            raise RanksLostError(failure or "the other ranks have ended") from error
+            raise EngineLostError(failure or "the other ranks have ended") from error
 
     def _cut(self) -> None:
         for peer in self.peers:

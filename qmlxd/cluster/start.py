@@ -16,6 +16,7 @@ from qmlxd.core.errors import one_line
 from qmlxd.engine import device
 from qmlxd.engine.share import Share
 from qmlxd.settings.settings import Settings
+from qmlxd.telemetry import log as logs
 
 log = structlog.get_logger()
 
@@ -24,12 +25,17 @@ def take_part(settings: Settings, lead: Callable[[Settings, Leader], int], flush
     """Rank 0 runs `lead`, and the others follow it. Returns the exit status, or raises UserError."""
     assert settings.cluster
     place = find_place(os.environ)
-    log.info("waiting for the other ranks", rank=int(os.environ["MLX_RANK"]), backend=place.backend)
+    rank = int(os.environ["MLX_RANK"])
+    if rank:
+        logs.leave_the_file()  # folders are rank 0's alone, and two processes cannot rotate one file
+    log.info("waiting for the other ranks", rank=rank, backend=place.backend, hosts=place.ring_hosts)
     flush_log()  # no other thread runs while MLX waits
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # nor would Python's handler
     share = Share(settings.cluster, place.backend)
     links = join(share, place, settings.cluster_host)
     hearts = Hearts(links.heartbeats, device.memory)
+    if share.rank == 0:
+        _end_all_at_a_signal(hearts, flush_log)
     log.info("joined", rank=share.rank, ranks=share.size, mode=share.mode)
     served = _what_a_cluster_serves(settings, says_so=share.rank == 0)
     if share.rank:
@@ -38,10 +44,22 @@ def take_part(settings: Settings, lead: Callable[[Settings, Leader], int], flush
     try:
         status = lead(served, Leader(share, links.orders, hearts, settings.cluster_host or place.first_host))
     except BaseException as error:
-        hearts.end(one_line(error))
+        hearts.end(f"rank 0 cannot serve: {one_line(error)}")
         raise
     hearts.end("rank 0 has failed; its log says why" if status else None)
     return status
+
+
+def _end_all_at_a_signal(hearts: Hearts, flush_log: Callable[[], None]) -> None:
+    """Until the daemon takes the signals over, there is nothing to save."""
+
+    def end(*_: object) -> None:
+        failure = hearts.end(None)
+        flush_log()
+        os._exit(1 if failure else 0)
+
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, end)
 
 
 def _what_a_cluster_serves(settings: Settings, says_so: bool) -> Settings:

@@ -162,6 +162,8 @@ class _Daemon:
     async def _end_at_signals(self) -> None:
         with anyio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
             async for _ in signals:  # a second one must not cut the flush short
+                if self._cluster:
+                    self._cluster.note_stopping()
                 self._tasks.ending.set()
 
     async def _serve_models(self) -> None:

@@ -19,6 +19,9 @@ class Cluster(Protocol):
     def engine(self, hashes: Path, folder: Path, settings: Settings) -> Engine:
         """`hashes` is the file that remembers those of the weights."""
 
+    def note_stopping(self) -> None:
+        """The daemon has had a signal."""
+
     def status(self) -> ClusterStatus: ...
 
 

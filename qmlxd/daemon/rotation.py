@@ -10,6 +10,7 @@ from qmlxd.core.errors import RequestError, UserError, one_line
 from qmlxd.daemon.catalog import Catalog, refusal
 from qmlxd.daemon.lifecycle import FilesChangedError, Lifecycle
 from qmlxd.daemon.service import Service
+from qmlxd.engine.protocol import EngineLostError
 from qmlxd.scheduler import rota
 
 _LOOK_AGAIN_SECONDS = 0.1  # while somebody waits for a busy model to fall idle
@@ -134,6 +135,8 @@ class Rotation:
         try:
             with self._lifecycle.watched_load(service):
                 await self.bring_in(service)
+        except EngineLostError:
+            raise
         except Exception as error:  # noqa: BLE001 - whatever is wrong with a model fails only its own requests
             await self.fail(service, error)
 

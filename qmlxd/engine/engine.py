@@ -36,6 +36,7 @@ class MlxEngine:
         self.model, self._network, self._head, probed, self._facts, self._eye = open_model(folder, settings, share)
         self._layout = probed.layout
         self._probed = probed.arrays()
+        self._is_a_share = share is not None
         self._wires = settings.wired_limit
         self._pool_gave_way = False
         self._shared_at = 0
@@ -56,6 +57,8 @@ class MlxEngine:
         device.limit_pool(self._facts.plan.pool_bytes)
         for weight in arrays_in(self.model.parameters()):
             mx.eval(weight)
+            if self._is_a_share:
+                mx.clear_cache()  # of the whole tensor
         device.check_in_place()
 
     @on_device

@@ -10,6 +10,7 @@ from typing import Annotated, NewType, Protocol
 
 from msgspec import Meta, Struct
 
+from qmlxd.core.errors import TransientError
 from qmlxd.core.images import Picture, Span, Vision
 from qmlxd.core.request import Sampling
 from qmlxd.core.status import MemoryPlan
@@ -26,6 +27,10 @@ FIRST_TOKENS = 4  # a window keeps these too: heads rest their attention on them
 
 class DeviceError(Exception):
     """The device has failed, so no later request would do better. Any command may raise it."""
+
+
+class EngineLostError(DeviceError, TransientError):
+    """No other load would work either. Its message says why."""
 
 
 class Facts(Struct, frozen=True):

@@ -13,6 +13,10 @@ from qmlxd.core.errors import TransientError, one_line
 from qmlxd.core.request import Json
 from qmlxd.core.status import ClusterMode
 
+_ADVICE = {
+    "Couldn't bind": "this rank's port in the hostfile is in use, or its address is not this machine's; ",
+    "Couldn't connect": "another rank does not answer at its address in the hostfile; ",
+}
 _KV_HEADS = "num_key_value_heads"
 _HEADS = {
     "num_attention_heads": "attention heads",
@@ -28,7 +32,8 @@ class Share:
         try:
             self._group = mx.distributed.init(strict=True, backend=backend)
         except (RuntimeError, ValueError) as error:
-            raise TransientError(f"cannot join the other ranks: {one_line(error)}") from error
+            advice = next((advice for words, advice in _ADVICE.items() if words in str(error)), "")
+            raise TransientError(f"cannot join the other ranks: {advice}{one_line(error)}") from error
         self.mode = mode
         self.rank = self._group.rank()
         self.size = self._group.size()
@@ -64,10 +69,14 @@ class Share:
             raise ValueError(f"mlx-lm cannot split the tensors of {config['model_type']}")
         is_qwen3_5 = isinstance(model, qwen3_5.Model)
         self._check_heads(config | (config.get("text_config") or {}), repeats_kv_heads=is_qwen3_5)
-        if is_qwen3_5 and model.language_model.args.vocab_size % self.size:
-            _shard_all_but_the_output(model, self._group)
-        else:
-            model.shard(self._group)
+        try:
+            if is_qwen3_5 and model.language_model.args.vocab_size % self.size:
+                _shard_all_but_the_output(model, self._group)
+            else:
+                model.shard(self._group)
+        except ValueError as error:
+            advice = "a weight's width or its quantisation groups do not divide, so try --cluster pipeline"
+            raise ValueError(f"{advice}; {error}") from error
 
     def _check_heads(self, config: Json, repeats_kv_heads: bool) -> None:
         """mlx-lm would cut a head in two. Some of its models give several ranks the same KV head."""

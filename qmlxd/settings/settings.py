@@ -152,7 +152,7 @@ def _with_names_followed(settings: Settings) -> Settings:
         if target == name or target not in tables:
             return own
         if target in way:
-            raise UserError(f"[models.{name}] and [models.{target}] name each other as their model")
+            raise UserError(f"the `model` of [models.{target}] leads back to itself, through [models.{name}]")
         del own["model"]
         return values_of(target, (*way, name)) | own
 

@@ -4,6 +4,7 @@ import logging
 import logging.handlers
 import queue
 import sys
+import threading
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -11,6 +12,8 @@ from pathlib import Path
 import structlog
 
 from qmlxd.core.units import MiB
+
+_has_left_the_file = threading.Event()
 
 
 class _Queued(logging.handlers.QueueHandler):
@@ -22,6 +25,11 @@ class _Queued(logging.handlers.QueueHandler):
     def enqueue(self, record: logging.LogRecord) -> None:
         with suppress(queue.Full):
             self.queue.put_nowait(record)
+
+
+def leave_the_file() -> None:
+    """Later lines go to stderr alone."""
+    _has_left_the_file.set()
 
 
 def configure(file: Path | None, to_stderr: bool = True) -> Callable[[], None]:
@@ -39,7 +47,9 @@ def configure(file: Path | None, to_stderr: bool = True) -> Callable[[], None]:
     if file:
         with suppress(OSError):  # a daemon without its log file is better than none
             file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            outputs.append((logging.handlers.RotatingFileHandler(file, maxBytes=10 * MiB, backupCount=3), as_json))
+            to_file = logging.handlers.RotatingFileHandler(file, maxBytes=10 * MiB, backupCount=3)
+            to_file.addFilter(lambda _: not _has_left_the_file.is_set())
+            outputs.append((to_file, as_json))
     for handler, renderer in outputs:
         handler.setFormatter(structlog.stdlib.ProcessorFormatter(processor=renderer, foreign_pre_chain=common))
     lines = queue.Queue[logging.LogRecord](10_000)

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from qmlxd.cluster import hearts
 from tests.support import TAIL, ask, prose, user, wait_until
 from tools import scripted_model
 from tools.process import PATIENCE
@@ -58,13 +59,38 @@ def test_three_ranks_end_together_and_what_was_on_disk_stays_valid(model, tmp_pa
         assert ask(cluster, messages).text == "All done."
         cluster.settle()
         cluster.followers[0].process.terminate()
-        assert cluster.statuses() == [1, -signal.SIGTERM, 1]
+        assert cluster.statuses() == [1, 1, 1]
+        assert last_line(cluster) == "qmlxd: rank 1 was ended by SIGTERM"
     with cluster:
         reply = ask(cluster, messages)
         assert (reply.text, reply.computed <= TAIL) == ("All done.", True)
         assert cluster.admin("cache", action="verify", arguments=[])["bad"] == []
         cluster.process.terminate()
         assert cluster.statuses() == [0, 0, 0]
+
+
+def test_a_rank_lost_while_the_model_is_unloaded_fails_the_next_request_as_the_engines_fault(model, tmp_path):
+    cluster = Cluster(model, tmp_path, "pipeline", "--speculation", "off")
+    cluster.command = (sys.executable, "-c", IMPATIENT)
+    with cluster:
+        cluster.admin("unload")
+        cluster.followers[0].process.send_signal(signal.SIGSTOP)
+        error = cluster.http.post("/v1/chat/completions", json={"messages": [user("Hi.")]}).json()["error"]
+        assert (error["code"], cluster.process.wait(PATIENCE)) == ("engine_failed", 1)
+
+
+def test_a_signal_before_the_daemon_is_up_ends_all_with_0(model, tmp_path):
+    cluster = Cluster(model, tmp_path, "pipeline").start(wait=False)
+    try:
+        wait_until(lambda: cluster.log("joined"))
+        cluster.process.terminate()
+        assert cluster.statuses() == [0, 0]
+    finally:
+        cluster.kill()
+
+
+def test_silence_and_the_last_resort_both_come_within_the_15_seconds_that_are_promised():
+    assert hearts.SILENCE_SECONDS < hearts._EXIT_SECONDS < 15
 
 
 def refusal_of(cluster):
@@ -75,7 +101,7 @@ def refusal_of(cluster):
     finally:
         cluster.kill()
     assert not any("Traceback" in rank.stderr.read_text() for rank in cluster.ranks)
-    (line,) = {last_line(rank) for rank in cluster.ranks}
+    (line,) = {last_line(rank).replace("rank 0 cannot serve: ", "") for rank in cluster.ranks}
     return line
 
 

@@ -171,14 +171,17 @@ def test_an_idle_cluster_sleeps_and_only_rank_0_listens_or_keeps_a_cache(cluster
     assert not cluster.followers[0].cache.exists()
 
 
-def test_sigterm_to_rank_0_ends_all_with_0_and_keeps_the_prefill(cluster):
-    body = {"messages": [user(prose(30_000, 9))], "stream": True}
+@pytest.mark.parametrize(("number", "reaches"), [(signal.SIGTERM, 1), (signal.SIGINT, 2)], ids=["SIGTERM", "Ctrl-C"])
+def test_a_signal_to_rank_0_or_to_both_ends_all_with_0_and_keeps_the_prefill(cluster, number, reaches):
+    body = {"messages": [user(prose(30_000, 100 + number))], "stream": True}
     with cluster.http.stream("POST", "/v1/chat/completions", json=body) as stream:
         wait_until(lambda: (cluster.admin("status")["running"] or {}).get("computed_tokens"))
-        cluster.process.send_signal(signal.SIGTERM)
+        for rank in cluster.ranks[:reaches]:
+            rank.process.send_signal(number)
         assert b"shutting_down" in stream.read()
     assert cluster.statuses() == [0, 0]
     cluster.http.close()
     cluster.start()
     with cluster.http.stream("POST", "/v1/chat/completions", json=body):
         wait_until(lambda: (cluster.admin("status")["running"] or {}).get("reused_tokens"), seconds=60)
+    cluster.settle()

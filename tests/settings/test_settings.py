@@ -150,7 +150,7 @@ def test_a_model_may_be_a_tables_name(tmp_path):
         ('[models."a\\u001b"]', "cannot be a model's name"),
         ("".join(f"[models.m{n}]\n" for n in range(65)), "more than 64"),
         ('[model.small]\nmodel = "org/a"', r"only \[models.NAME\] is one"),
-        ('[models.a]\nmodel = "b"\n[models.b]\nmodel = "a"', "name each other"),
+        ('[models.a]\nmodel = "b"\n[models.b]\nmodel = "a"', "leads back to itself"),
         ('[models.a]\nmodel = "org/a"\n[models.a.calm]\ndefault_top_k = 1', r"which model is \[models.a.calm\]"),
         ("idle_unload = 30", "idle_unload"),
     ],
