@@ -55,7 +55,7 @@ def test_a_lost_rank_ends_the_other_and_fails_the_open_request(model, tmp_path, 
 def test_three_ranks_end_together_and_what_was_on_disk_stays_valid(model, tmp_path):
     """The scripted model's first layers have no KV, and its last has no state."""
     messages = [user(f"CUE_DONE {prose(600)}")]
-    with Cluster(model, tmp_path, "pipeline", size=3) as cluster:
+    with Cluster(model, tmp_path, "pipeline", "--speculation", "off", size=3) as cluster:
         assert ask(cluster, messages).text == "All done."
         cluster.settle()
         cluster.followers[0].process.terminate()

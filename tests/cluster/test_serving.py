@@ -49,7 +49,7 @@ def test_a_turn_and_its_restore_have_the_logprobs_of_one_process(cluster, alone)
 @pytest.mark.parametrize("mode", ["tensor", "pipeline"])
 def test_passes_that_start_before_their_token_is_read_as_on_a_gpu_agree_too(mode, halvable, alone, tmp_path):
     as_on_a_gpu = "from qmlxd.cluster.engine import ClusterEngine; ClusterEngine.feeds_ahead = True"
-    ranks = Cluster(halvable, tmp_path, mode)
+    ranks = Cluster(halvable, tmp_path, mode, "--speculation", "off")
     ranks.command = [sys.executable, "-c", f"import qmlxd.engine, qmlxd.cli; {as_on_a_gpu}; qmlxd.cli.main()"]
     messages = [user(prose(20, 3))]
     with ranks:

@@ -212,7 +212,7 @@ def test_quantised_kv_is_unpacked_while_the_next_stretch_is_read(model, tmp_path
             close_kv(restoring, start)
 
         monkeypatch.setattr(Restoring, "close_kv", noting)
-        monkeypatch.setattr("qmlxd.scheduler.cache._PACKED_STRETCH_TOKENS", 250)
+        monkeypatch.setattr("qmlxd.scheduler.cache._STAGED_STRETCH_TOKENS", 250)
         in_stretches = service.ask(messages, **SHORT)
     assert being_read == [1] * (len(being_read) - 1) + [0]
     assert len(being_read) > 3
