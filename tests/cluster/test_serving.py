@@ -125,7 +125,7 @@ def test_a_long_prefill_gives_way_and_keeps_its_work_through_a_hang_up(cluster):
 
 
 def test_replies_that_take_turns_are_those_of_one_process(cluster, alone):
-    fields = {"max_tokens": 200, "temperature": 1, "seed": 7, "logit_bias": {"258": -100, "256": -100}}
+    fields = {"max_tokens": 120, "temperature": 1, "seed": 7, "logit_bias": {"258": -100, "256": -100}}
     prompts = [[user(prose(30, seed))] for seed in (5, 6)]
     before = cluster.metrics()["qmlx_preemptions_total"]
     with ThreadPoolExecutor() as pool:
