@@ -12,9 +12,8 @@ serve: $(READY)
 install: $(READY)
 	$(BIN)/qmlxctl service install $(MODEL) $(ARGS)
 
-# Many tests wait for a process or a clock, so three workers keep two cores busy.
 test: $(READY)
-	UV="$(abspath $(UV))" $(BIN)/pytest -n 3 $(ARGS)
+	UV="$(abspath $(UV))" $(BIN)/pytest -n 2 $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .
