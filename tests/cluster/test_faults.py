@@ -14,7 +14,7 @@ from tools import scripted_model
 from tools.process import PATIENCE
 from tools.ranks import Cluster
 
-# The real wait for a silent rank is timed by `tools.cut_link`.
+# Halves the wait for a silent rank, to keep the tests short.
 IMPATIENT = "from qmlxd.cluster import hearts; hearts.SILENCE_SECONDS = 3; from qmlxd.cli import main; main()"
 
 
