@@ -6,10 +6,9 @@ os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each daemon would take twi
 os.environ["QMLXD_DEVICE"] = "cpu"  # the tests marked `metal` start their own daemons on the GPU
 # A shell ignores SIGINT in a job that it runs in the background, and the tests' own children would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
-
-import qmlxd.engine.device  # noqa: E402, F401 - it chooses the BLAS and the device before MLX is imported
-
 # MLX wakes its stream's thread for each operation, and Linux would switch to it every time. As a batch job a tiny model
 # decodes in little over half the time. Threads and children inherit the policy.
 if hasattr(os, "SCHED_BATCH"):
     os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+import qmlxd.engine.device  # noqa: E402, F401 - it chooses the BLAS and the device before MLX is imported

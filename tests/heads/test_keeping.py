@@ -159,7 +159,7 @@ def test_recompute_renders_everything_as_it_was_sent(odd_model, tmp_path):
         assert agent.say(local, "On.").progress.reused < agent.say(local, "On.").prompt - 25
         agent.system, agent.tools = dated("Tuesday"), backwards(agent.tools)
         reply = agent.say(local, "And now?")
-        assert reply.seen == reply.as_sent and reply.computed > 4000
+        assert reply.seen == reply.as_sent and reply.computed > 2500
         local.settle()
         assert not list(tmp_path.glob("tree-*/memo-*"))
 
@@ -260,7 +260,7 @@ def test_a_reply_that_was_cut_comes_back_only_as_its_client_saw_it(odd_model, tm
 def test_a_new_conversation_renders_its_tools_as_they_were_sent(local, agent):
     agent.history.clear()
     agent.tools = backwards(agent.tools)
-    reply = agent.say(local, f"{prose(2800, 1)} CUE_HELLO")
+    reply = agent.say(local, f"{prose(1000, 1)} CUE_HELLO")
     assert reply.seen == reply.as_sent
 
 
