@@ -135,8 +135,8 @@ class InProcess(Chat):
         return builder.vocabulary.decode(prompt.tokens)
 
 
-def under_way(agent, server, words=1000, seed=1):
-    """Two turns. With the head they come to about 3,000 tokens, which is enough to be worth keeping."""
+def under_way(agent, server, words=2800, seed=1):
+    """Two turns, of about 5,000 tokens in all."""
     agent.say(server, f"{prose(words, seed)} CUE_HELLO")
     agent.say(server, "Go on.")
     return agent

@@ -20,8 +20,7 @@ def restart(daemon):
 @pytest.mark.parametrize("api", APIS)
 def test_a_harness_changes_its_head_and_our_replies_at_little_cost(odd_model, tmp_path, api):
     with Daemon(odd_model, tmp_path) as daemon:
-        date = under_way(api("date"), daemon, words=2800, seed="date")
-        added, summary = (under_way(api(name), daemon, seed=name) for name in ("added", "summary"))
+        date, added, summary = (under_way(api(name), daemon, seed=name) for name in ("date", "added", "summary"))
         reordered, unnamed, caller = (
             under_way(api(name), daemon, seed=n) for n, name in enumerate(("keys", "", "call"))
         )
@@ -75,7 +74,7 @@ def test_a_kept_head_is_counted_logged_and_shown(model, tmp_path):
         reply = agent.send(daemon)
         assert reply.prompt == counted["input_tokens"] > unnamed["input_tokens"]
         saved = daemon.metrics()["qmlx_prompt_tokens_saved_total"]
-        assert 2500 < saved == reply.why["kept"]["saved_tokens"] < reply.prompt
+        assert 4000 < saved == reply.why["kept"]["saved_tokens"] < reply.prompt
         agent.say(daemon, "And then?")
         assert daemon.metrics()["qmlx_prompt_tokens_saved_total"] == saved
         assert [line["changed"] for line in daemon.log("goes on from its last")] == [["system text"], []]

@@ -13,11 +13,12 @@ from tests.prompt.test_templates import EFFORT_IN_THE_SYSTEM_TURN
 from tests.support import TAIL, Local, distance, prose, user
 
 NOTE = "hold from now on"
+WORDS = 1000  # with the head, enough to be worth keeping
 
 
 @pytest.fixture
 def agent(local):
-    return under_way(InProcess("work"), local)
+    return under_way(InProcess("work"), local, WORDS)
 
 
 def test_a_kept_prompt_gives_the_logits_of_its_own_tokens(local, agent, cold):
@@ -72,7 +73,7 @@ def test_a_head_that_changes_back_gets_another_note(local, agent):
 def unnamed(agent, local):
     agent.name = None
     agent.history.clear()
-    under_way(agent, local, seed=2)
+    under_way(agent, local, WORDS, seed=2)
     agent.system = dated("Tuesday")
 
 
@@ -159,7 +160,7 @@ def test_recompute_renders_everything_as_it_was_sent(odd_model, tmp_path):
         assert agent.say(local, "On.").progress.reused < agent.say(local, "On.").prompt - 25
         agent.system, agent.tools = dated("Tuesday"), backwards(agent.tools)
         reply = agent.say(local, "And now?")
-        assert reply.seen == reply.as_sent and reply.computed > 2500
+        assert reply.seen == reply.as_sent and reply.computed > 4000
         local.settle()
         assert not list(tmp_path.glob("tree-*/memo-*"))
 
@@ -260,7 +261,7 @@ def test_a_reply_that_was_cut_comes_back_only_as_its_client_saw_it(odd_model, tm
 def test_a_new_conversation_renders_its_tools_as_they_were_sent(local, agent):
     agent.history.clear()
     agent.tools = backwards(agent.tools)
-    reply = agent.say(local, f"{prose(1000, 1)} CUE_HELLO")
+    reply = agent.say(local, f"{prose(WORDS, 1)} CUE_HELLO")
     assert reply.seen == reply.as_sent
 
 

@@ -42,7 +42,7 @@ def test_memos_count_against_the_cap_and_go_with_their_conversations(model, tmp_
     cap = 7_000_000
     with Local(model, tmp_path, cache_max_bytes=cap) as local:
         for n in range(6):
-            noted(local, f"agent-{n}", words=2800, seed=n)
+            noted(local, f"agent-{n}", seed=n)
             assert local.size() <= cap
         ours = [*memo_files(tmp_path), *tmp_path.glob("tree-*/*.safetensors")]
         assert local.store.size == sum(path.stat().st_size for path in ours)
