@@ -1,6 +1,7 @@
 """Two ranks on loopback, against `mlx_lm.server` on the same two, and against one process."""
 
 import json
+import os
 import signal
 import tempfile
 import time
@@ -8,6 +9,7 @@ from contextlib import contextmanager
 from functools import partial
 
 import mlx.core as mx
+import psutil
 
 from qmlxd.core.units import MiB
 from tools import random_vision_model
@@ -48,7 +50,7 @@ def our_ranks(options, model, mode):
         rank.env |= ONE_CORE
     with daemon:
         client = Client(daemon.url, model)
-        client.daemon = daemon
+        client.daemon, client.processes = daemon, [rank.process for rank in daemon.ranks]
         client.chat([user("Warm up.")], max_tokens=8)
         yield client
 
@@ -66,6 +68,14 @@ def their_ranks(options, model, mode):
 def send_to_all(client, number):
     for process in client.processes:
         process.send_signal(number)
+
+
+def give_each_rank_a_core(client):
+    """Ranks on Macs of their own never take each other's cores."""
+    cores = sorted(os.sched_getaffinity(0))
+    for process, core in zip(client.processes, cores, strict=False):
+        for thread in psutil.Process(process.pid).threads():
+            os.sched_setaffinity(thread.id, {core})
 
 
 def woken(client, measure):
@@ -117,19 +127,31 @@ def peaks_of_the_ranks(client):
     return [rank["peak_bytes"] / MiB for rank in client.daemon.admin("status")["cluster"]["ranks"]]
 
 
+def in_turns(runs, us, our_measure, them, their_measure):
+    return alternate(runs, partial(settled, us, our_measure), partial(woken, them, their_measure))
+
+
+def decode_row(name, options, us, them):
+    rates = in_turns(5 * options.runs, us, partial(decode, us), them, partial(decode, them))
+    return Row(name, them.name, "tok/s", *rates, 0.95)
+
+
+def first_token_row(name, options, us, them):
+    contenders = us, warm_turns(us), them, warm_turns(them)
+    in_turns(2, *contenders)
+    return Row(name, them.name, "s", *in_turns(2 * options.runs, *contenders))
+
+
 def cluster(options):
     model = random_model(options.scratch / "halvable") if options.is_scripted else options.model
     alone = peak_of_one_process(options, model)
     for mode in ("tensor", "pipeline"):
         with our_ranks(options, model, mode) as us, their_ranks(options, model, mode) as them:
-
-            def in_turns(runs, our_measure, their_measure, us=us, them=them):
-                return alternate(runs, partial(settled, us, our_measure), partial(woken, them, their_measure))
-
-            rates = in_turns(3 * options.runs, partial(decode, us), partial(decode, them))
-            yield Row(f"Decode on two ranks, {mode}", them.name, "tok/s", *rates, 0.95)
-            turns = warm_turns(us), warm_turns(them)
-            in_turns(2, *turns)
-            yield Row(f"Warm first token on two ranks, {mode}", them.name, "s", *in_turns(2 * options.runs, *turns))
+            yield decode_row(f"Decode on two ranks, {mode}", options, us, them)
+            yield first_token_row(f"Warm first token on two ranks, {mode}", options, us, them)
             for rank, peak in enumerate(peaks_of_the_ranks(us)):
                 yield Row(f"Peak memory of rank {rank}, {mode}", "One process", "MiB", [peak], [alone])
+            if hasattr(os, "sched_setaffinity"):  # macOS has no such call
+                give_each_rank_a_core(us)
+                give_each_rank_a_core(them)
+                yield decode_row(f"Decode on a core a rank, {mode}", options, us, them)
