@@ -1,12 +1,13 @@
-"""Three pipeline ranks, each in a network namespace of its own, and a link that is cut in mid-prefill.
+"""Three pipeline ranks, each in a network namespace of its own, and a link that is cut.
 
     python -m tools.cut_link
 
-It cuts the cable between ranks 1 and 2, which both still reach rank 0, and then rank 2 from all. Each time every rank
-must exit non-zero within 15 s, and the conversation from before must be warm afterwards. Needs Linux, root, ip and nft.
-Nothing of it touches the machine's own network.
+It cuts each cable in turn, and then rank 2 from all, in mid-prefill and while idle. Each time every rank must exit
+non-zero within 15 s, an open request must fail, and the conversation from before must be warm afterwards.
+Needs Linux, root, ip and nft. Nothing of it touches the machine's own network.
 """
 
+import itertools
 import json
 import subprocess
 import sys
@@ -17,13 +18,15 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from tools import scripted_model
-from tools.process import BIN, PATIENCE, wait_until
+from tools.process import BIN, wait_until
 from tools.ranks import Cluster
-from tools.replay import user
+from tools.replay import Client, user
 
 RANKS = range(3)
 CABLES = [(0, 1), (0, 2), (1, 2)]
+CUTS = [[(1, 2)], [(0, 1)], [(0, 2)], [(0, 2), (1, 2)]]
 LIMIT_SECONDS = 15
+LONG_PROMPT_TOKENS = 150_000
 
 
 def address(rank):
@@ -79,18 +82,37 @@ def say(cluster, text):
     return cluster.http.post("/v1/chat/completions", json={"messages": [user(text)], "temperature": 0}).json()
 
 
+def cut_and_wait(cluster, cables):
+    started = time.monotonic()
+    cut(cables)
+    try:
+        statuses = [rank.process.wait(2 * LIMIT_SECONDS) for rank in cluster.ranks]
+    finally:
+        mend()
+    seconds = time.monotonic() - started
+    said = [rank.stderr.read_text().splitlines()[-1] for rank in cluster.ranks]
+    print(json.dumps({"cut": cables, "statuses": statuses, "seconds": round(seconds, 1), "said": said}), flush=True)
+    assert all(statuses)
+    assert seconds < LIMIT_SECONDS
+
+
 def cut_in_mid_prefill(cluster, cables):
-    with ThreadPoolExecutor() as pool:
-        asked = pool.submit(say, cluster, f"{cables} {'word ' * 150_000}")
-        wait_until(lambda: (cluster.admin("status")["running"] or {}).get("computed_tokens"))
-        started = time.monotonic()
-        cut(cables)
-        statuses = [rank.process.wait(PATIENCE) for rank in cluster.ranks]
-        seconds = time.monotonic() - started
-    mend()
-    error = asked.result()["error"]["message"]
-    print(json.dumps({"cut": cables, "statuses": statuses, "seconds": round(seconds, 1), "error": error}))
-    assert all(statuses) and seconds < LIMIT_SECONDS
+    text = Client(cluster.url, cluster.model).prose(LONG_PROMPT_TOKENS)
+    asked = ThreadPoolExecutor().submit(say, cluster, text)  # it ends with the cluster
+    wait_until(lambda: asked.done() or (cluster.admin("status")["running"] or {}).get("computed_tokens"))
+    assert not asked.done(), asked.result()
+    cut_and_wait(cluster, cables)
+    error = asked.result()["error"]
+    print(json.dumps({"request": error}), flush=True)
+    assert error["code"] == "engine_failed"
+
+
+def converse(cluster):
+    """Always the same request. Returns whether it was warm."""
+    reply = say(cluster, f"CUE_DONE {'other words ' * 500}")
+    assert reply["choices"][0]["message"]["content"] == "All done."
+    cluster.settle()
+    return reply["usage"]["prompt_tokens_details"]["cached_tokens"] > 0.95 * reply["usage"]["prompt_tokens"]
 
 
 def serve_and_cut():
@@ -101,15 +123,16 @@ def serve_and_cut():
         cluster.addresses = [f"{address(rank)}:5000" for rank in RANKS]
         for rank, daemon in enumerate(cluster.ranks):
             daemon.command = [*inside(rank), BIN / "qmlxd"]
-        conversation = f"CUE_DONE {'other words ' * 500}"
-        for turn, cables in enumerate([[(1, 2)], [(0, 2), (1, 2)], []]):
+        with cluster:
+            assert not converse(cluster)
+        for cables, fault in itertools.product(CUTS, (cut_in_mid_prefill, cut_and_wait)):
             with cluster:
-                reply = say(cluster, conversation)
-                assert reply["choices"][0]["message"]["content"] == "All done."
-                assert (reply["usage"]["prompt_tokens_details"]["cached_tokens"] > 900) == (turn > 0)
-                cluster.settle()
-                if cables:
-                    cut_in_mid_prefill(cluster, cables)
+                assert converse(cluster)
+                fault(cluster, cables)
+        with cluster:
+            assert converse(cluster)
+            assert cluster.admin("cache", action="verify", arguments=[])["bad"] == []
+    print("Every cut ended every rank in time, and the cache is whole.")
 
 
 def main():
