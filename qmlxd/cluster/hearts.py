@@ -41,11 +41,12 @@ class Heard(NamedTuple):
 
 
 class Hearts:
-    def __init__(self, links: list[Link], memory: Callable[[], MemoryUse]) -> None:
+    def __init__(self, rank: int, links: list[Link], memory: Callable[[], MemoryUse]) -> None:
         self.ended = Future[str | None]()  # with the first farewell's failure
         self.heard = {link.rank: Heard(time.monotonic(), MemoryUse(0, 0, 0)) for link in links}
         self.is_stopping = False
         self._rank_0_is_stopping = threading.Event()
+        self._rank = rank
         self._links = links
         self._memory = memory
         self._sending = threading.Lock()
@@ -96,7 +97,8 @@ class Hearts:
                     self._rank_0_is_stopping.set()
             self.end(message.failure)
         except TimeoutError:
-            self.end(f"rank {link.rank} has been silent for {SILENCE_SECONDS} s: it is stopped or cut off")
+            cause = f"it is stopped, or cut off from rank {self._rank}"
+            self.end(f"rank {link.rank} has been silent for {SILENCE_SECONDS} s: {cause}")
         except OSError:
             self.end(f"rank {link.rank} has gone")
         except ValueError:

@@ -33,7 +33,7 @@ def take_part(settings: Settings, lead: Callable[[Settings, Leader], int], flush
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # nor would Python's handler
     share = Share(settings.cluster, place.backend)
     links = join(share, place, settings.cluster_host)
-    hearts = Hearts(links.heartbeats, device.memory)
+    hearts = Hearts(share.rank, links.heartbeats, device.memory)
     if share.rank == 0:
         _end_all_at_a_signal(hearts, flush_log)
     log.info("joined", rank=share.rank, ranks=share.size, mode=share.mode)

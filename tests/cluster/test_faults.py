@@ -27,9 +27,9 @@ def last_line(rank):
     ("victim", "fault", "says"),
     [
         (1, signal.SIGKILL, "rank 1 has gone"),
-        (1, signal.SIGSTOP, "rank 1 has been silent"),
+        (1, signal.SIGSTOP, "rank 1 has been silent for 3 s: it is stopped, or cut off from rank 0"),
         (0, signal.SIGKILL, "rank 0 has gone"),
-        (0, signal.SIGSTOP, "rank 0 has been silent"),
+        (0, signal.SIGSTOP, "rank 0 has been silent for 3 s: it is stopped, or cut off from rank 1"),
     ],
     ids=["1 killed", "1 stopped", "0 killed", "0 stopped"],
 )
