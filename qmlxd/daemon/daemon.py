@@ -144,14 +144,14 @@ class _Daemon:
         admin_server = tasks.start("the admin socket", partial(serve, admin, admin_listener, closing.wait))
         models = tasks.start("the engine", self._serve_models)  # it adds the worker, the writers and the watchdog
         if self._cluster:
-            tasks.start("the cluster", partial(leading.watch, self._cluster))
+            tasks.start("the cluster", partial(leading.watch, self._cluster, self._lifecycle.note_engine_lost))
         await tasks.ending.wait()
 
         await models.stop()
         refusal = _refusal(tasks.failure)
         self._front.close("failed" if tasks.failure else "stopping", refusal)
         self._rotation.close(refusal)
-        await self._lifecycle.close(refusal, engine_is_lost=bool(self._cluster and tasks.failure))
+        await self._lifecycle.close(refusal)
         await self._ledger.chronicle.close()
         closing.set()
         with anyio.move_on_after(_LAST_ANSWER_SECONDS):

@@ -1,6 +1,7 @@
 """What the daemon knows of the cluster whose rank 0 it is. With none, `qmlxd.cluster` and MLX are not imported."""
 
 import asyncio
+from collections.abc import Callable
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Protocol
@@ -25,7 +26,8 @@ class Cluster(Protocol):
     def status(self) -> ClusterStatus: ...
 
 
-async def watch(cluster: Cluster) -> None:
-    """Raises when a rank is lost."""
+async def watch(cluster: Cluster, note_loss: Callable[[], None]) -> None:
+    """Raises when a rank is lost, which may be while the daemon is already stopping."""
     failure = await asyncio.shield(asyncio.wrap_future(cluster.ended))
+    note_loss()
     raise TransientError(failure)

@@ -163,12 +163,17 @@ class Lifecycle:
         await off_the_loop(heap.sweep)
         log.info("unloaded", model=service.settings.model)
 
-    async def close(self, reason: RequestError, engine_is_lost: bool = False) -> None:
+    def note_engine_lost(self) -> None:
+        """Its worker may be stuck for good, so `close` does not wait for it, even if it has begun to."""
+        if self._running:
+            self._running.patience.cancel()
+
+    async def close(self, reason: RequestError) -> None:
         """End every request with `reason`, and put the checkpoints on disk."""
         for service in self.services:
             service.jobs.close(reason)
         running = self._running
-        engine_is_sound = await running.stop(reason, engine_is_lost) if running else False
+        engine_is_sound = await running.stop(reason) if running else False
         had_stores = bool(self.stores.open)
         flushed = await self.stores.close()
         if running and running.service.engine and engine_is_sound:
@@ -225,9 +230,9 @@ class _Running:
 
     def __init__(self, service: Service, worker: Worker, thread: OwnThread, tasks: Tasks) -> None:
         self.service = service
+        self.patience = anyio.CancelScope()  # of `stop`, for the chunk in flight
         self._worker = worker
         self._tasks = tasks
-        self._has_stalled = False
         self._working = tasks.start("the engine", partial(thread.run, worker.run))
         self._watchdog = tasks.start("the watchdog", partial(self._watch, service.settings.stall_seconds))
 
@@ -238,16 +243,18 @@ class _Running:
             await anyio.sleep_forever()
         await self._watchdog.stop()
 
-    async def stop(self, reason: RequestError, engine_is_lost: bool) -> bool:
+    async def stop(self, reason: RequestError) -> bool:
         """Its jobs have been closed. Returns whether the worker ended by itself."""
         await self._watchdog.stop()
         self._worker.leave()
-        ended_well = await self._working.stop(patience=0 if engine_is_lost or self._has_stalled else _CHUNK_SECONDS)
+        with self.patience, anyio.move_on_after(_CHUNK_SECONDS):
+            await self._working.ended.wait()
+        ended_well = await self._working.stop()
         self.service.jobs.give_up(reason)
         return ended_well
 
     async def _watch(self, stall_seconds: float) -> None:
         await watchdog.wait_for_stall(self._worker.pulse, stall_seconds)
-        self._has_stalled = True
+        self.patience.cancel()
         log.error("the engine stalled", stall_seconds=stall_seconds)
         self._tasks.fail("the engine", TimeoutError(f"it made no progress for {stall_seconds:g} s"))

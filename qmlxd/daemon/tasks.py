@@ -28,10 +28,8 @@ class Task:
         self.ended = anyio.Event()
         self.died = False
 
-    async def stop(self, patience: float = 0) -> bool:
-        """Cancel it, unless it ends within `patience` seconds. Returns whether it ended well by itself."""
-        with anyio.move_on_after(patience):
-            await self.ended.wait()
+    async def stop(self) -> bool:
+        """Cancel it. Returns whether it had ended well by itself."""
         ended_well = self.ended.is_set() and not self.died
         self.scope.cancel()
         await self.ended.wait()

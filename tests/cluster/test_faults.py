@@ -79,6 +79,21 @@ def test_a_rank_lost_while_the_model_is_unloaded_fails_the_next_request_as_the_e
         assert (error["code"], cluster.process.wait(PATIENCE)) == ("engine_failed", 1)
 
 
+def test_a_rank_lost_while_rank_0_stops_still_gets_the_open_request_its_answer(model, tmp_path):
+    cluster = Cluster(model, tmp_path, "pipeline", "--speculation", "off")
+    cluster.command = (sys.executable, "-c", IMPATIENT)
+    with ThreadPoolExecutor() as pool, cluster:
+        asked = pool.submit(cluster.http.post, "/v1/chat/completions", json={"messages": [user(prose(150_000))]})
+        wait_until(lambda: (cluster.admin("status")["running"] or {}).get("computed_tokens"))
+        cluster.followers[0].process.send_signal(signal.SIGSTOP)
+        wait_until(lambda: cluster.admin("status")["cluster"]["ranks"][1]["heartbeat_age_seconds"] > 1.5)
+        cluster.process.terminate()
+        assert asked.result().json()["error"]["code"] in ("shutting_down", "engine_failed")
+        assert cluster.process.wait(PATIENCE) == 1
+        assert last_line(cluster).startswith("qmlxd: rank 1 has been silent")
+        assert cluster.log("stopped")[-1]["checkpoints_flushed"]
+
+
 def test_a_signal_before_the_daemon_is_up_ends_all_with_0(model, tmp_path):
     cluster = Cluster(model, tmp_path, "pipeline").start(wait=False)
     try:
