@@ -40,8 +40,12 @@ _VERSIONS = {
 def identity_of(folder: Path, settings: Settings, hashes: Path) -> Identity:
     """`hashes` is the file that remembers those of the weights."""
     model = {"weights, config or tokenizer": fingerprints(folder, hashes)[0][:12]}
-    chosen = {name: str(getattr(settings, name)) for name in _SETTINGS}
+    chosen = {name: _in_words(getattr(settings, name)) for name in _SETTINGS}
     return _VERSIONS | {"device": "gpu" if device.on_gpu() else "cpu"} | chosen | model
+
+
+def _in_words(setting: object) -> str:
+    return "unset" if setting is None else str(setting)
 
 
 def require_the_same(own: Identity, followers: list[Identity]) -> None:

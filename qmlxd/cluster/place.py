@@ -12,6 +12,7 @@ from qmlxd.core.errors import UserError, one_line
 
 _Address = Annotated[str, Meta(pattern=r"^[^:\s]+:\d{1,5}$")]
 _Hostfile = Annotated[list[Annotated[list[_Address], Meta(min_length=1)]], Meta(min_length=2, max_length=255)]
+_PORTS = range(1, 65536)
 _EXAMPLE = '[["10.0.0.1:5000"], ["10.0.0.2:5000"]]'
 
 
@@ -45,6 +46,9 @@ def _read_hosts(file: Path) -> list[str]:
     addresses = [address for rank in ranks for address in rank]
     if len(set(addresses)) < len(addresses):
         raise UserError(f"{file} gives the same address and port twice")
+    for address in addresses:
+        if int(address.rpartition(":")[2]) not in _PORTS:
+            raise UserError(f"{file} gives {address}, and a port must be from 1 to 65535")
     return [_host_in(rank[0]) for rank in ranks]
 
 

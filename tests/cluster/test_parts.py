@@ -43,6 +43,8 @@ def test_a_place_is_found_for_either_back_end(tmp_path):
         ('["10.0.0.1:5000", "10.0.0.2:5000"]', "0", "such as"),
         ('[["10.0.0.1"], ["10.0.0.2"]]', "0", "such as"),
         ('[["10.0.0.1:5000"], ["10.0.0.1:5000"]]', "0", "the same address and port twice"),
+        ('[["10.0.0.1:5000"], ["10.0.0.2:99999"]]', "0", "10.0.0.2:99999, and a port must be"),
+        ('[["10.0.0.1:0"], ["10.0.0.2:5000"]]', "0", "10.0.0.1:0, and a port must be"),
     ],
 )
 def test_a_mistake_in_the_hostfile_is_named(tmp_path, text, rank, says):
