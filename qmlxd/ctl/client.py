@@ -64,7 +64,7 @@ def starting_ports() -> set[int]:
 
 
 def last_start() -> Json:
-    """The last daemon's model and cache folder, as settings."""
+    """The last daemon's model, cache folder and cluster mode, as settings."""
     try:
         return dict(json.loads(paths.last_start_file().read_text()))
     except (OSError, ValueError):
@@ -86,7 +86,7 @@ def _folders_of_the_last_daemon() -> AbstractContextManager[None]:
 
 
 def configured() -> "Settings":
-    """Where nothing is set, the last daemon's model and cache folder stand in for the defaults."""
+    """Where nothing is set, what the last daemon had stands in for the defaults."""
     from qmlxd.settings import settings  # most commands start faster without it
 
     with _folders_of_the_last_daemon():

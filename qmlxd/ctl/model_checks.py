@@ -40,7 +40,8 @@ def examine(chosen: Settings, config: str | None, status: Status | None, restore
         yield from _while_loading(chosen, config, status)
         return
     if not status and chosen.cluster:
-        yield Finding("model", "skip", "only the running ranks know whether it fits", "Run this again once they run.")
+        detail = f"{chosen.model} is split by --cluster {chosen.cluster}, and only running ranks know whether it fits"
+        yield Finding("model", "skip", detail, "Run this again once they run.")
         return
     if not status and _head_is_missing(chosen):
         detail = f"{chosen.mtp_model} is not downloaded yet, so the model is checked without it"

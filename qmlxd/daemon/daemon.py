@@ -223,18 +223,21 @@ class _Daemon:
         if not self._loopback and not settings.api_key:
             log.warning("listening beyond loopback with no API key: anyone on the network can use the model")
         is_a_path = model_folder == Path(settings.model)
-        _note_start(str(model_folder.absolute()) if is_a_path else settings.model, self._folder.root)
+        _note_start(str(model_folder.absolute()) if is_a_path else settings.model, self._folder.root, settings.cluster)
 
     def _status(self) -> Status:
         return self._overview.status(self._front.state, self._front.residence)
 
 
-def _note_start(model: str, cache: Path) -> None:
+def _note_start(model: str, cache: Path, cluster: str | None) -> None:
     """For qmlxctl, when no daemon runs."""
+    settings = {"model": model, "cache_dir": str(cache)}
+    if cluster:
+        settings["cluster"] = cluster
     with suppress(OSError):
         paths.start_error_file().unlink(missing_ok=True)
         paths.run_dir().mkdir(mode=0o700, parents=True, exist_ok=True)
-        paths.last_start_file().write_text(json.dumps({"model": model, "cache_dir": str(cache)}))
+        paths.last_start_file().write_text(json.dumps(settings))
 
 
 def _refusal(failure: Failure | None) -> RequestError:

@@ -6,10 +6,14 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Protocol
 
+import structlog
+
 from qmlxd.core.errors import TransientError
 from qmlxd.core.status import ClusterStatus
 from qmlxd.engine.protocol import Engine
 from qmlxd.settings.settings import Settings
+
+log = structlog.get_logger()
 
 
 class Cluster(Protocol):
@@ -29,5 +33,6 @@ class Cluster(Protocol):
 async def watch(cluster: Cluster, note_loss: Callable[[], None]) -> None:
     """Raises when a rank is lost, which may be while the daemon is already stopping."""
     failure = await asyncio.shield(asyncio.wrap_future(cluster.ended))
+    log.error("the cluster has failed", error=failure)
     note_loss()
     raise TransientError(failure)

@@ -82,7 +82,7 @@ def start_error_file() -> Path:
 
 
 def last_start_file() -> Path:
-    """The model and the cache folder of the last daemon, for qmlxctl to use while none runs."""
+    """The model, the cache folder and the cluster mode of the last daemon, for qmlxctl to use while none runs."""
     return run_dir() / "last-start.json"
 
 

@@ -61,6 +61,8 @@ def test_three_ranks_end_together_and_what_was_on_disk_stays_valid(model, tmp_pa
         cluster.followers[0].process.terminate()
         assert cluster.statuses() == [1, 1, 1]
         assert last_line(cluster) == "qmlxd: rank 1 was ended by SIGTERM"
+        assert "rank 1 was ended by SIGTERM" in (tmp_path / "logs/qmlxd.log").read_text()
+        assert "split by --cluster pipeline" in cluster.ctl("doctor", "--json").stdout
     with cluster:
         reply = ask(cluster, messages)
         assert (reply.text, reply.computed <= TAIL) == ("All done.", True)
@@ -128,7 +130,7 @@ def test_a_rank_with_other_weights_versions_or_settings_is_refused_by_name(model
     cluster = Cluster(model, tmp_path, "pipeline")
     (follower,) = cluster.followers
     follower.model = other
-    follower.flags = ("--cluster", "tensor", "--kv-precision", "int8")
+    follower.flags = ("--cluster", "tensor", "--kv-precision", "int8", "--max-context", "5000")
     older = "from qmlxd.cluster import identity; identity._VERSIONS['version of mlx'] = '0.1'"
     follower.command = (sys.executable, "-c", f"{older}; from qmlxd.cli import main; main()")
     line = refusal_of(cluster)
@@ -136,6 +138,7 @@ def test_a_rank_with_other_weights_versions_or_settings_is_refused_by_name(model
         "version of mlx (0.1, not",
         "cluster (tensor, not pipeline)",
         "kv_precision (int8, not",
+        "max_context (5000, not unset)",
         "weights",
     ):
         assert f"rank 1 differs from rank 0 in its {difference}" in line
