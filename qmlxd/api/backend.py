@@ -4,6 +4,7 @@ from collections.abc import Awaitable, Callable
 from typing import NamedTuple, Protocol
 
 from qmlxd.core.events import Event
+from qmlxd.core.pooling import PoolingRequest, PoolingResult
 from qmlxd.core.request import Json, Request, Sampling
 
 
@@ -48,6 +49,12 @@ class Backend(Protocol):
         """
 
     async def count_tokens(self, request: Request) -> int: ...
+
+    async def pool(self, request: PoolingRequest) -> PoolingResult:
+        """Embed or rerank, and stop if this is cancelled. It sets `request.model` to the daemon's own name.
+
+        A name that is unknown, or that of a model with another task, is refused: it never means the default.
+        """
 
     async def cards(self) -> list[ModelCard]:
         """List the models, the default one first."""

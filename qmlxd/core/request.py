@@ -106,6 +106,7 @@ class BenchmarkOptions(Struct):
 class Request(Struct):
     messages: list[Message] = []
     raw: str | list[int] | None = None  # a prompt that takes no chat template
+    suffix: str | None = None  # the text after the reply, which then fills in the middle; it may be empty
     continue_last: bool = False  # go on with a last assistant message instead of starting a turn
     must_continue: bool = False  # and refuse the request if that message has no answer to go on with
     tools: list[Tool] = []
@@ -137,6 +138,11 @@ class Request(Struct):
     @property
     def images(self) -> list[ImagePart]:
         return [image for message in self.messages for image in message.images]
+
+    @property
+    def is_keystroke(self) -> bool:
+        """Whether this is an editor's autocompletion, of which nothing may be written to the SSD."""
+        return self.suffix is not None
 
     @property
     def constrained(self) -> bool:
