@@ -1,3 +1,15 @@
-"""Development tools. Run each with `python -m tools.NAME` from the root of the checkout."""
+"""Development tools. Run each with `python -m tools.NAME` from the root of the checkout.
+
+Each one's docstring gives its method and arguments.
+
+- `bench` measures what `qmlxctl bench` cannot, and `bench.against` compares two checkouts.
+- `scripted_model`, `parrot_model`, `family_models`, `vlm_models` and `random_vision_model` write tiny models, `pdfs`
+  writes documents, and `vision_reference` records transformers' logprobs.
+- `replay`, `recordings` and `real_clients` play synthetic agents, recorded requests and the real agents.
+- `soak`, `fuzz_schemas` and `sdk_fields` test kills under load, random schemas and the SDKs' fields.
+- `simulate`, `precision`, `changed_lines` and `priming` score eviction, low-precision KV, update messages and the MTP
+  module's cost.
+- `draw_top` and `draw_page` draw the manual's pictures.
+"""
 
 import qmlxd.engine  # noqa: F401 - it chooses the BLAS, before anything imports MLX

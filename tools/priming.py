@@ -7,6 +7,9 @@ work that it has on the 27B at 16 times the tokens.
 
 Each chunk is timed in two parts: the model's own cache, and then what only the head needs, which includes the rest of
 the model's last layer. Two separate prefills would differ by more than that from noise alone.
+
+That layer's attention grows with the context, so priming adds 2.1% at 16k and 3.3% at 64k. oMLX reports that a primed
+head accepts 80 to 84% of its drafts on code, against 70 to 72%.
 """
 
 import argparse

@@ -1,4 +1,9 @@
-"""Reads the fields that constrain a reply, other servers' included. Each is enforced or refused, never ignored."""
+"""Reads the fields that constrain a reply, other servers' included. Each is enforced or refused, never ignored.
+
+A schema is taken from `response_format`, `json_schema`, `guided_json`, `structured_outputs.json`,
+`guided_decoding.json`, `response_schema`, `response_json_schema` or Ollama's `format`. Two different schemas are
+refused, and so is another kind of grammar, such as `regex`, `ebnf` or `guided_choice`.
+"""
 
 from typing import Any
 

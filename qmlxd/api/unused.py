@@ -1,4 +1,8 @@
-"""Logs what a request holds and we do not use, once for each name. Any thread that reads requests may call it."""
+"""Logs what a request holds and we do not use, once for each name. Any thread that reads requests may call it.
+
+That is any unknown field, an image's `detail` and `citations`, and what agents send with every turn and so cannot be
+refused: hosted tools beside others, `context_management` edits, `task_budget` and a `namespace`'s description.
+"""
 
 import re
 import threading

@@ -1,4 +1,13 @@
-"""The entry point of every rank: joins the others before anything else starts. Runs on the main thread."""
+"""The entry point of every rank: joins the others before anything else starts. Runs on the main thread.
+
+On the ring, ranks can be started without `mlx.launch`. Start rank 0 first, since the others give up after about 30 s:
+
+    echo '[["192.168.0.1:5000"], ["192.168.0.2:5000"]]' > ring.json
+    MLX_HOSTFILE=ring.json MLX_RANK=0 qmlxd serve MODEL --cluster pipeline
+
+There is no HTTP port until all have joined. Each rank has its own `model` path and `wired_limit`. The settings in
+`identity.py` must agree, and for the rest rank 0's count.
+"""
 
 import os
 import signal

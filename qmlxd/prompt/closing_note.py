@@ -2,6 +2,8 @@
 
 The next request will not hold that note. So it counts as part of the generation prompt: the turn's checkpoint stands
 before it, and the next turn resumes there. A retry resumes at another, after the note.
+
+A response schema is not shown if it would take over half of the free context.
 """
 
 from dataclasses import replace

@@ -1,6 +1,9 @@
 """Renders a request into tokens, and finds the positions where a later prompt may share its prefix.
 
 It runs on the threads that prepare requests, several at once, and keeps nothing between them.
+
+A later system message or a deferred tool is rendered where it appears, as user text if the template has no other place.
+If a template refuses a history even so, its tool calls are rendered as plain JSON, with a warning.
 """
 
 import inspect

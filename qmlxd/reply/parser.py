@@ -1,6 +1,15 @@
 """Splits generated text into reasoning, answer and tool-call events. The worker's thread runs it.
 
 However the text is cut into pieces, the events are the same. What a call looks like is left to `formats/`.
+
+In every format:
+
+- A value may quote tags or whole calls. The stream pauses while the reading is in doubt.
+- A call in the reasoning or in a code fence counts only if it names a declared tool, and nothing but calls follows it.
+- Long strings within an array or an object stream too, unless their typing is in doubt. If that value then proves
+  malformed, its key comes a second time, and the last value counts.
+- Unreadable arguments arrive as `{}`, or fail the request if the tool would run on its defaults.
+- A newline parts the texts before and after a call, where their words would touch.
 """
 
 from enum import Enum, auto

@@ -1,4 +1,9 @@
-"""Detects when a reply should stop early: at a stop string, or in a loop. Pure."""
+"""Detects when a reply should stop early: at a stop string, or in a loop. Pure.
+
+A loop is an exact cycle of up to 1,024 tokens. In the reasoning it closes the think block, and elsewhere it ends the
+reply with `length`. Raw completions and constrained output are left alone, as is a reply under `min_tokens` or
+`ignore_eos`.
+"""
 
 from typing import Literal
 

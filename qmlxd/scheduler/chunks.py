@@ -1,4 +1,9 @@
-"""Sizes prefill chunks and time slices by what the last chunks took. Pure."""
+"""Sizes prefill chunks and time slices by what the last chunks took. Pure.
+
+A turn that arrives during a whole chunk waits for it. While a request is queued, chunks have 512 tokens. From oMLX's
+and Rapid-MLX's published speeds, a whole chunk of the 27B or the 122B takes about 7 s at 32k, 12 s at 131k and 18 s at
+262k on an M3 Ultra.
+"""
 
 import math
 from collections import deque

@@ -5,6 +5,9 @@ the forward pass under way is the last, and the next idle time goes on from ther
 
 Each load of a model measures at least once. Steady load from other programs cannot be seen in the timings, so a stored
 profile is never final, and a new one is checked by a later measurement. `QMLXD_PROFILE=off` stops all measuring.
+
+A first start uses a cautious built-in profile. The stored one is replaced if a new one is 1.3 times as fast anywhere.
+After a new one, or repeats that disagree, it measures again: 15 s later, and then at doubling intervals.
 """
 
 import math

@@ -1,6 +1,9 @@
 """A benchmark's own store. It lies in the cache folder, so on the same disk, but shares no cap with the others.
 
 All of this blocks, so keep it off the event loop and the worker's thread.
+
+It takes at most half of the room above the disk's reserve, and the other stores count that as free, so they evict
+nothing for it. What a killed daemon leaves is deleted at its next start.
 """
 
 import re

@@ -1,4 +1,19 @@
-"""The agent clients, and the set-up that points each at a daemon."""
+"""The agent clients, and the set-up that points each at a daemon.
+
+Each gets the daemon's host in `NO_PROXY`, or loopback requests would go to the user's proxy.
+
+- Claude Code: `ANTHROPIC_*` variables, which override another provider in its settings, and three flags. A context size
+  in its settings wins.
+- Codex: `-c` overrides. `model_catalog_json` and `model_instructions_file` replace our catalog and instructions. Its
+  interactive program will not resume another provider's thread.
+- opencode: `OPENCODE_CONFIG_CONTENT`, merged with the user's. An agent that names another provider cannot run.
+- pi: `--provider`, `--model`, and an extension that adds the provider.
+- aider: three model flags, and two files in the state folder, which replace any that the user's `env-file` and
+  `model-metadata-file` name. It takes a PDF with `--read`, and with `/add` only if the model sees. Its edit format and
+  its temperature of 0 are its own defaults.
+- Qwen Code: a system settings file in the state folder. It includes the machine's own, which must be JSON without
+  comments, and lifts the limit of 15 minutes on a reply.
+"""
 
 import json
 import shlex

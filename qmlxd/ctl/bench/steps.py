@@ -1,4 +1,16 @@
-"""Takes the benchmark's measurements. Each method is one step, and `run.py` chooses which to take."""
+"""Takes the benchmark's measurements. Each method is one step, and `run.py` chooses which to take.
+
+Requests are greedy, with thinking off. `workload.py` has their sizes.
+
+- Prefill and decode: one cold prompt at each context. Its reply is generated again without drafts.
+- Warm turn: the first token of a turn that adds about 32 tokens; the median of three.
+- Switch: the same after another conversation's turn, so that the daemon restores from files. One more is timed once the
+  system has dropped those files from memory, and is absent if it kept them.
+- Drafts: a file is rewritten with one name changed, with and without them. That is their best case.
+- Streams: see `streams.py`. Times include the first token.
+- Agents: three take turns at once. A turn adds a sixteenth of the context, from 32 to 1,000 tokens.
+- Peak memory: MLX's arrays against the plan, both without the buffer pool and the write queue. In a cluster, rank 0's.
+"""
 
 import time
 from concurrent.futures import as_completed

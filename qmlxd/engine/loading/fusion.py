@@ -3,6 +3,9 @@
 Each output row has its own weights and scales, so the layers' rows are only put end to end. Layers that are stored
 differently, as in mixed quantisations, stay apart. Fusing reads the weights and frees the unfused ones, a group at a
 time. So it comes before the rest is read, and while no traced graph holds them.
+
+On Metal, fusing the experts' gate and up is reported to gain 5 to 7% (mlx-lm#1676, Rapid-MLX#2151), and fusing Gated
+DeltaNet's inputs 1 to 2% (Rapid-MLX#2159).
 """
 
 from collections.abc import Sequence

@@ -5,6 +5,8 @@ else a family does are as in a pass of its own. At a layer that works on each to
 others. That layer then runs once, on `[1, all tokens]`, and each sequence goes on with its rows.
 
 Those layers hold nearly all of the weights: the linear layers, the MLPs and experts, and the output layer.
+
+mlx-vlm's experts take up to 8 tokens one by one where it has no kernel for them, so they gain less.
 """
 
 from collections.abc import Callable, Sequence

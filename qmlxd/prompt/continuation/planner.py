@@ -5,11 +5,16 @@ has changed, an update message in that rest says how. By default that is allowed
 that the request lacks, but for an old date and the tools that `tools: []` has turned off.
 
 The history must hold a reply of ours. To keep a changed preamble, it must also go on from the conversation's last
-turn, or from the one before in case the last was a side question. `_why_not_worth_it` and `PreambleDiff` have the
-bounds. A token count has no output limit to leave room for, so near the end of the context it may hold an update
-message that the request itself will not.
+turn, or from the one before in case the last was a side question. A token count has no output limit to leave
+room for, so near the end of the context it may hold an update message that the request itself will not.
 
 `splice_previous` runs on the threads that prepare requests, and `PendingTurn.with_reply` on the worker's.
+
+The prompt is rendered as sent, with no update message, when:
+
+- that is cheap: the conversation has under 2,000 tokens, or an update would save under 200 (2,000 for a rewrite);
+- the change is large: over 20 lines or 2,000 characters, or over a quarter of the tokens saved;
+- the prompt has 8 updates already, or the reply would be left too little room.
 """
 
 from dataclasses import dataclass, replace

@@ -1,4 +1,8 @@
-"""Compares two versions of a system text, line by line and block by block. Pure."""
+"""Compares two versions of a system text, line by line and block by block. Pure.
+
+A block is a system message or part, a top-level Markdown section, or a top-level tagged element. A new heading or label
+above old lines changes their meaning, so it does not count as an addition.
+"""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Set

@@ -1,4 +1,9 @@
-"""Decodes a file as a client sends it into bytes, and a text file's bytes into text. Pure."""
+"""Decodes a file as a client sends it into bytes, and a text file's bytes into text. Pure.
+
+Text is read by its byte order mark, by the `charset` in its media type, or as UTF-8. Failing those, chardet guesses,
+and the model is told so. The guess is wrong for Central European, Turkish, Baltic and Thai files, and for UTF-8 with
+stray bytes.
+"""
 
 import base64
 import binascii

@@ -1,4 +1,8 @@
-"""The limits on one document. The PDF reader's process imports this too, so it must stay light."""
+"""The limits on one document. The PDF reader's process imports this too, so it must stay light.
+
+`layout.py` adds two: its text may take nine tenths of the context, and its pages' pictures half of what the text
+leaves.
+"""
 
 from msgspec import Struct
 

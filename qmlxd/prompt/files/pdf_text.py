@@ -1,4 +1,9 @@
-"""Extracts a PDF page's text and its form's fields. Only the PDF reader's process imports this."""
+"""Extracts a PDF page's text and its form's fields. Only the PDF reader's process imports this.
+
+Lines keep their indentation if they are monospaced or begin with spaces. Superscripts merge with their line, and tables
+lose their empty cells. Numbers and punctuation may be out of place in a line that mixes Arabic or Hebrew with other
+text. A page with no text, or a scan with at most 300 characters, is pictured for a model that sees.
+"""
 
 import ctypes
 import math

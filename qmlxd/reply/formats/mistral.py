@@ -2,6 +2,9 @@
 
 [THINK]REASONING[/THINK][TOOL_CALLS]NAME[ARGS]{"KEY": "VALUE"}
 [TOOL_CALLS][{"name": "NAME", "arguments": {"KEY": "VALUE"}}]
+
+Ministral Reasoning thinks only if its system text says so. With thinking on, the template's default system text is
+appended to the client's, as Mistral advises.
 """
 
 from collections.abc import Collection

@@ -1,6 +1,17 @@
 """Holds calls to the allowed names and to strict tools' schemas, in an otherwise free reply.
 
 The worker's thread runs it.
+
+Where a format has no grammar, a strict call is checked at its end and fails the request if it does not fit. The model
+is then told the allowed names, and a call to another arrives as the text `[tool NAME is no longer available]`. The
+arguments of a tool whose root union has over 128 branches are not enforced.
+
+Where a format escapes nothing, a string's `format` is not enforced, and the string cannot hold what looks like its end:
+
+- Qwen's tags: `</parameter>` at the start of a line.
+- Other tags: its closing tag before the call's or before a parameter that is still due; one that it never opened,
+  before a parameter's tag or a tag that starts the next line; or any, if it has a `pattern` or a `maxLength`.
+- Gemma 4: its quote before a comma or a closing bracket.
 """
 
 import regex

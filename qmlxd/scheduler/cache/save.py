@@ -3,6 +3,9 @@
 A run saves at the positions that `placement.py` plans, at a preemption or a hang-up (a `pause` state), and at the end
 of its reply (a `reply` state). A save copies the cache on the worker's thread and queues the copy, which the store's
 writer puts on disk. It goes in steps, a record each. Other jobs may run in between, and while the queue is full.
+
+`turn`, `reply` and `pause` states wait in the queue while the worker is busy, so most are superseded before they wear
+the SSD.
 """
 
 import time

@@ -1,6 +1,11 @@
 """Stores responses across restarts, for clients that retrieve one or send its id in place of the history.
 
 The event loop may store, which waits for nothing. Recalling and removing may wait for the disk, and need a thread.
+
+The most recently used 1 GiB of responses and 256 MiB of items are kept, at most 65,536 of each. Documents' text takes
+another 512 MiB. A response that failed, or is over 128 MiB with its input, is not stored, and one whose predecessor was
+deleted cannot be continued. While the disk is full, responses are served from memory. A disk that hangs delays a
+reply's end by up to 4 s.
 """
 
 from collections.abc import Iterator

@@ -1,4 +1,7 @@
-"""Runs Qwen's MLP, dense or MoE, in fewer operations. It has no state, so it takes any sequences' tokens together."""
+"""Runs Qwen's MLP, dense or MoE, in fewer operations. It has no state, so it takes any sequences' tokens together.
+
+A compiled MoE block is reported to gain 3 to 6% on Metal (vllm-metal#621).
+"""
 
 from collections.abc import Callable
 from copy import copy

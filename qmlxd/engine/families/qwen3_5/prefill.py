@@ -2,6 +2,9 @@
 
 The projections and the experts take all of the chunk's rows, and only attention takes slices. A cluster's ranks may
 slice differently: a slice holds no collective, and each collective depends on the one before it.
+
+vllm-mlx measured chunks of 2,048 tokens as 22% faster than 512 on the 122B. macOS kills a long GPU command, so each
+slice is evaluated alone, and so is each layer of a chunk over 256 tokens. A slice is at most 1.1 TFLOP, or 9 if fused.
 """
 
 from functools import partial

@@ -1,6 +1,8 @@
 """Runs mlx-vlm's MTP module for Flash-Next and Qwen4-MoE. vLLM's `qwen4_exp` has the same tensors and formula.
 
 It drafts from the residual streams before the model's last mixer, and hands its own streams to its next draft token.
+
+No reference logits were to be had. A module in FP8 is skipped.
 """
 
 from typing import Any
