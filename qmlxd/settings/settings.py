@@ -28,6 +28,8 @@ QMLX_VARIABLES = {"api_key": "QMLX_API_KEY", "cache_max_bytes": "QMLX_KV_CHECKPO
 MODEL_SETTINGS = ("model", "mtp_model")  # each is a folder or a hub name
 _SWITCH_WORDS = {"on": True, "yes": True, "off": False, "no": False}
 MAX_NUM_SEQS = 16  # a pass has at most 32 rows, and this leaves half of them for drafts
+RESIDENT_CONTEXT = 8192  # tokens, by default: its memory is taken from what the large model leaves
+RESIDENT_NUM_SEQS = 4  # by default. With no checkpoints it preempts nobody, so a keystroke needs a slot of its own
 _MIN_PENALTY = 0.01
 _NEVER = ("0", "0.0", "never", "off", "no", "false")
 # Control characters, line separators, changes of writing direction, and bytes that are not UTF-8.
@@ -82,6 +84,7 @@ class Settings(Struct, frozen=True):
     cluster_host: Name | None = None
     models: tuple[Table, ...] = ()
     max_context_is_cap: bool = False  # it was set for another model, so it may only lower this one's context
+    resident: bool = False  # only in a table: it stays in the sidecar, beside the model that is swapped
 
     @property
     def cache_path(self) -> Path:
@@ -109,9 +112,9 @@ class Settings(Struct, frozen=True):
         return self.looks_for_mtp and self.model == MAC_DEFAULT_MODEL
 
     @property
-    def load_key(self) -> tuple[str, int | None, bool]:
+    def load_key(self) -> tuple[str, int | None, bool, bool]:
         """What identifies a load. Names with equal keys share their weights and their memory plan."""
-        return _absolute_name(self.model), self.max_context, self.max_context_is_cap
+        return _absolute_name(self.model), self.max_context, self.max_context_is_cap, self.resident
 
     def by_name(self) -> dict[str, "Settings"]:
         """Return the settings of each served name, the default first. A table with its name replaces the default."""
@@ -120,8 +123,25 @@ class Settings(Struct, frozen=True):
             chosen = replace(self, served_model_name=table.name, **table.values)
             if _absolute_name(chosen.model) != _absolute_name(self.model):
                 chosen = replace(chosen, mtp_model=None, max_context_is_cap="max_context" not in table.values)
-            named[table.name] = chosen
+            named[table.name] = _for_the_sidecar(chosen, table) if chosen.resident else chosen
         return named
+
+
+def _for_the_sidecar(settings: Settings, table: Table) -> Settings:
+    """Leave out what is set for the large model, and all that would take more memory than a small one needs."""
+    return replace(
+        settings,
+        max_context=table.values.get("max_context", min(settings.max_context or RESIDENT_CONTEXT, RESIDENT_CONTEXT)),
+        max_context_is_cap="max_context" not in table.values,
+        max_num_seqs=table.values.get("max_num_seqs", RESIDENT_NUM_SEQS),
+        kv_precision="native",
+        speculation="off" if settings.speculation == "off" else "lookup",
+        mtp_model=None,
+        attention_window=0,
+        text_only=True,
+        wired_limit=False,
+        cluster=None,
+    )
 
 
 def _absolute_name(model: str) -> str:
@@ -131,7 +151,8 @@ def _absolute_name(model: str) -> str:
 _NOT_BY_NAME = ("models", "max_context_is_cap")
 _TYPES = {field.name: field.type for field in msgspec.structs.fields(Settings) if field.name not in _NOT_BY_NAME}
 _DEFAULTS = [name for name in _TYPES if name.startswith("default_")]
-_IN_A_TABLE = ["model", "max_context", "max_num_seqs", "harness_changes", *_DEFAULTS]
+_AT_THE_TOP = [name for name in _TYPES if name != "resident"]
+_IN_A_TABLE = ["model", "max_context", "max_num_seqs", "resident", "harness_changes", *_DEFAULTS]
 MAX_MODELS = 64
 
 
@@ -165,14 +186,31 @@ def load(
     path = config_path(config, environ)
     if path:
         values |= read_file(path)
-    for name in _TYPES:
+    for name in _AT_THE_TOP:
         for variable in (QMLX_VARIABLES.get(name), f"QMLXD_{name.upper()}"):  # ours wins
             if variable and environ.get(variable):
                 values[name] = _convert(name, environ[variable], variable)
         if flags.get(name) is not None:
             source = "MODEL" if name == "model" else flag_of(name)
             values[name] = _convert(name, flags[name], source)
-    return _resolve_model_names(Settings(**values))
+    settings = _resolve_model_names(Settings(**values))
+    _check_resident(settings)
+    return settings
+
+
+def _check_resident(settings: Settings) -> None:
+    """Refuse `resident` for the default model and its presets: the sidecar runs beside that model."""
+    for table in settings.models:
+        if not table.values.get("resident"):
+            continue
+        if table.name == settings.model_name:
+            advice = "choose another default, or remove `resident`"
+            raise UserError(f"[models.{table.name}] is resident, so it cannot be the default model; {advice}")
+        if "model" not in table.values:
+            advice = 'set model = "..." in it to a small model. To keep the default loaded, set idle_unload = 0'
+            raise UserError(
+                f"[models.{table.name}] is a preset of the default model, which cannot be resident; {advice}"
+            )
 
 
 def _resolve_model_names(settings: Settings) -> Settings:
@@ -215,7 +253,7 @@ def read_file(path: Path) -> dict[str, Any]:
     tables = given.pop("models", {})
     if not isinstance(tables, dict):
         raise UserError(f"{path}: each of `models` is a table, written [models.NAME]; the default one is `model`")
-    values = _read_values(path, given, list(_TYPES), where="")
+    values = _read_values(path, given, _AT_THE_TOP, where="")
     models = tuple(_read_tables(path, tables, prefix=""))
     if len(models) > MAX_MODELS:
         raise UserError(f"{path}: there are more than {MAX_MODELS} [models.NAME] tables")
@@ -267,6 +305,8 @@ def _why_unknown(key: str, value: Any, allowed: list[str]) -> str:
     name = key.replace("-", "_")
     if isinstance(value, dict):
         return f"settings stand at the top level, not in a [{key}] table; only [models.NAME] is one"
+    if name == "resident":
+        return "resident stands in a small model's [models.NAME] table"
     if name in _TYPES:
         return f"holds only {', '.join(allowed)}; {key} stands at the top, before the first table"
     (nearest,) = difflib.get_close_matches(name.lower(), allowed, n=1, cutoff=0)

@@ -19,8 +19,15 @@ def test_the_example_names_every_setting_and_each_has_a_flag(tmp_path):
     text = (ROOT / "config/example.toml").read_text()
     assert load(tmp_path, text) == settings.Settings()
     assert load(tmp_path, re.sub(r"(?m)^#(?=[\w[])", "", text)).cache_max_bytes == 100 * GiB
-    names = set(settings.Settings.__struct_fields__) - {"max_context_is_cap"}
+    names = set(settings.Settings.__struct_fields__) - {"max_context_is_cap", "resident"}
     assert set(settings.read_file(tmp_path / "config.toml")) == names == {*flags.parse(["serve"]).settings, "models"}
+
+
+def test_a_resident_model_and_its_presets_have_a_modest_context_and_none_of_the_large_models_settings(tmp_path):
+    tables = '[models.a]\nmodel = "b/c"\nresident = true\n[models.cold]\nmodel = "a"\n[models.swapped]\nmodel = "b/c"'
+    named = load(tmp_path, f'max_context = 200000\ncluster = "tensor"\n{tables}').by_name()
+    assert (named["a"].max_context, named["a"].cluster, named["a"].wired_limit) == (8192, None, False)
+    assert named["a"].load_key == named["cold"].load_key != named["swapped"].load_key
 
 
 def test_the_122b_profile_loads():
@@ -45,6 +52,9 @@ def test_a_file_may_have_a_byte_order_mark_crlf_dashes_and_a_tilde(tmp_path, mon
 @pytest.mark.parametrize(
     ("text", "says"),
     [
+        ("resident = true", "resident stands in a small model's"),
+        ("[models.a]\nresident = true", "is a preset of the default model, which cannot be resident"),
+        ('model = "a"\n[models.a]\nmodel = "b/c"\nresident = true', "is resident, so it cannot be the default"),
         ("cache_max_byte = 1", "nearest known one is 'cache_max_bytes'"),
         ('port = "eighty"', "port: bad value 'eighty'"),
         ('cache_max_bytes = "lots"', "not a size"),
