@@ -1,0 +1,1 @@
+"""Runs the models that embed and rerank. Start with `model.py`."""
