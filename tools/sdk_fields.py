@@ -21,6 +21,7 @@ from anthropic.types import message_count_tokens_params, message_create_params
 from anthropic.types.beta import message_count_tokens_params as beta_count_tokens_params
 from anthropic.types.beta import message_create_params as beta_create_params
 from openai.types import completion_create_params as completion_params
+from openai.types import embedding_create_params
 from openai.types.chat import completion_create_params as chat_params
 from openai.types.responses import input_token_count_params, response_create_params
 from structlog.testing import capture_logs
@@ -32,7 +33,9 @@ from qmlxd.api.openai.chat import Chat
 from qmlxd.api.openai.completions import Completions
 from qmlxd.api.openai.responses.adapter import Responses
 from qmlxd.api.openai.responses.tools import NAMESPACE_DESCRIPTION
+from qmlxd.api.pooling import Embeddings
 from qmlxd.core.errors import RequestError
+from qmlxd.core.pooling import EmbedRequest
 from qmlxd.core.request import Request
 
 # By reason, regular expressions for the ends of paths. All that lies below such a path is covered too.
@@ -99,6 +102,7 @@ _MESSAGES = {"messages": [_USER], "tools": [{"name": "own", "input_schema": {}}]
 ROUTES = {
     Chat: (_CHAT, [chat_params.CompletionCreateParamsStreaming]),
     Completions: ({"prompt": "Hello"}, [completion_params.CompletionCreateParamsStreaming]),
+    Embeddings: ({"input": "Hello"}, [embedding_create_params.EmbeddingCreateParams]),
     Responses: (
         _RESPONSES,
         [response_create_params.ResponseCreateParamsStreaming, input_token_count_params.InputTokenCountParams],
@@ -267,10 +271,11 @@ class Prober:
     def _outcome(self, body):
         self._left_out.clear()
         try:
-            adapter = self._adapter(body, body.get("model", ""))
+            adapter = Embeddings(body) if self._adapter is Embeddings else self._adapter(body, body.get("model", ""))
         except RequestError as error:
             return Outcome(error.message, is_refused=error.code == "unsupported_parameter")
-        state = {name: value for name, value in vars(adapter).items() if isinstance(value, Request | str | bool | None)}
+        kinds = Request | EmbedRequest | str | bool | None
+        state = {name: value for name, value in vars(adapter).items() if isinstance(value, kinds)}
         return Outcome(repr(state | {"id": ""}), left_out=tuple(self._left_out))
 
 

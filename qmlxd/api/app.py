@@ -2,6 +2,7 @@
 
 import time
 from datetime import UTC, datetime
+from functools import partial
 
 from starlette.applications import Starlette
 from starlette.datastructures import Headers
@@ -16,7 +17,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from qmlxd.api.adapter import Adapter
 from qmlxd.api.anthropic.messages import Messages
 from qmlxd.api.backend import Backend, ModelCard
-from qmlxd.api.handler import GenerationHandler, json_response, until_hang_up
+from qmlxd.api.handler import RequestHandler, json_response, until_hang_up
 from qmlxd.api.http import auth, refusals
 from qmlxd.api.http.drain import with_lingering_close
 from qmlxd.api.openai.chat import Chat
@@ -24,6 +25,7 @@ from qmlxd.api.openai.completions import Completions
 from qmlxd.api.openai.responses.adapter import Responses
 from qmlxd.api.openai.responses.routes import StoredResponseRoutes
 from qmlxd.api.openai.responses.store import ResponseStore
+from qmlxd.api.pooling import Embeddings, PoolingAdapter, Rerank
 from qmlxd.api.ui.routes import Page
 from qmlxd.core.errors import RequestError, one_line
 from qmlxd.core.request import Json
@@ -35,6 +37,12 @@ _ADAPTERS: dict[str, type[Adapter]] = {
     "/v1/completions": Completions,
     "/v1/responses": Responses,
     "/v1/messages": Messages,
+}
+_POOLING_ADAPTERS: dict[str, type[PoolingAdapter]] = {
+    "/v1/embeddings": Embeddings,
+    "/v1/rerank": Rerank,
+    "/v2/rerank": Rerank,  # Cohere's SDK, and so LangChain's reranker
+    "/rerank": Rerank,  # vLLM's and Infinity's clients
 }
 
 
@@ -74,11 +82,15 @@ class _Handlers:
         self._response_store = response_store
         self._name = model_name
         self._started = int(time.time())
-        self._generation = GenerationHandler(backend, self._translate)
+        self._requests = RequestHandler(backend, self._translate)
 
     def routes(self) -> list[Route]:
         return [
-            *(Route(path, self._generation, methods=["POST"]) for path in _ADAPTERS),
+            *(Route(path, self._requests, methods=["POST"]) for path in _ADAPTERS),
+            *(
+                Route(path, partial(self._requests.pool, adapter), methods=["POST"])
+                for path, adapter in _POOLING_ADAPTERS.items()
+            ),
             Route("/v1/messages/count_tokens", self._count_tokens, methods=["POST"]),
             Route("/v1/responses/input_tokens", self._count_tokens, methods=["POST"]),
             *StoredResponseRoutes(self._response_store).routes(),
@@ -102,7 +114,7 @@ class _Handlers:
         return adapter(body, name)
 
     async def _count_tokens(self, http: HttpRequest) -> Response:
-        adapter = await self._generation.read(http)
+        adapter = await self._requests.read(http)
         async with until_hang_up(http):
             count = await self._backend.count_tokens(adapter.request)
             kind = {"object": "response.input_tokens"} if isinstance(adapter, Responses) else {}

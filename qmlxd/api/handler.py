@@ -1,4 +1,4 @@
-"""Serves one generation over HTTP: submits it, relays its events, and cancels it when the client hangs up.
+"""Serves one request to a model over HTTP: submits it, relays its answer, and cancels it when the client hangs up.
 
 It runs on the event loop, but for `_OutputQueue.put`, which the worker's thread calls.
 """
@@ -13,6 +13,7 @@ from typing import Any
 
 import anyio
 import msgspec
+from starlette.requests import ClientDisconnect
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
@@ -20,6 +21,7 @@ from starlette.types import Receive, Scope, Send
 from qmlxd.api.adapter import Adapter
 from qmlxd.api.backend import Backend
 from qmlxd.api.http import body, naming
+from qmlxd.api.pooling import PoolingAdapter
 from qmlxd.core import session_names
 from qmlxd.core.errors import RequestError
 from qmlxd.core.events import Done, Event, Failed, merged
@@ -33,6 +35,7 @@ MAX_OPEN_IMAGE_BYTES = 2 * GiB  # a request holds its images until it ends
 _FLUSH_SECONDS = 0.02  # tokens that come faster share a chunk, which leaves the interpreter to the worker
 _UNSTREAMED_FLUSH_SECONDS = 1  # only the end is awaited, and that wakes the loop at once
 _MAX_EVENTS_ON_LOOP = 1000  # to render as one answer
+_MAX_NUMBERS_ON_LOOP = 4096  # of vectors or scores
 _SSE_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
 
 
@@ -84,8 +87,8 @@ class _OutputQueue:
             timer.cancel()
 
 
-class GenerationHandler:
-    """The ASGI app behind each of the generating routes."""
+class RequestHandler:
+    """The ASGI app behind each of the generating routes, and the pooling routes' endpoint, with shared limits."""
 
     def __init__(self, backend: Backend, translate: Callable[[str, Json], Adapter]) -> None:
         """`translate` takes a route's path and a body."""
@@ -108,11 +111,33 @@ class GenerationHandler:
         return adapter
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with self._counted_as_open():
+            await self._serve(HttpRequest(scope, receive), send)
+
+    async def pool(self, translate: Callable[[Json], PoolingAdapter], http: HttpRequest) -> Response:
+        """Serve a request to embed or to rerank."""
+        with self._counted_as_open():
+            adapter, is_large = await self._body_reader.read(http, translate)
+            async with until_hang_up(http):
+                try:
+                    result = await self._backend.pool(adapter.request)
+                except RequestError as error:
+                    raise adapter.explained(error) from None
+
+                def render() -> Response:
+                    return json_response(adapter.response(result), 200, {"x-request-id": adapter.id})
+
+                is_short = result.values.size <= _MAX_NUMBERS_ON_LOOP and not is_large
+                return render() if is_short else await anyio.to_thread.run_sync(render)
+            raise ClientDisconnect
+
+    @contextmanager
+    def _counted_as_open(self) -> Iterator[None]:
         if self._num_open >= MAX_OPEN:
             raise RequestError(f"more than {MAX_OPEN} requests are open", status=429, code="too_many_requests")
         self._num_open += 1
         try:
-            await self._serve(HttpRequest(scope, receive), send)
+            yield
         finally:
             self._num_open -= 1
 

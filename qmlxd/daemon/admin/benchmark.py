@@ -23,7 +23,7 @@ from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
 from qmlxd.api.backend import Backend
-from qmlxd.api.handler import GenerationHandler, until_hang_up
+from qmlxd.api.handler import RequestHandler, until_hang_up
 from qmlxd.api.openai.chat import Chat
 from qmlxd.core.errors import UserError
 from qmlxd.core.request import BenchmarkOptions, Json
@@ -155,7 +155,7 @@ class BenchmarkCommands:
 
         return [
             Route("/bench", self, methods=["POST"]),
-            Route("/bench/chat/completions", GenerationHandler(backend, translate), methods=["POST"]),
+            Route("/bench/chat/completions", RequestHandler(backend, translate), methods=["POST"]),
         ]
 
     def commands(self) -> dict[str, AdminHandler]:
