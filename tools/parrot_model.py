@@ -138,6 +138,14 @@ def build(out: Path, family: dict, replies: dict[str, str], template: str) -> No
     (out / "config.json").write_text(json.dumps(config, indent=1))
 
 
+def build_coder(out: Path) -> Path:
+    """Write a model with Qwen's fill-in-the-middle tokens. It completes CUE_SUM, pads, and would then go on."""
+    tokens = [f"<|fim_{name}|>" for name in ("prefix", "suffix", "middle", "pad")]
+    family = FAMILIES["qwen3"] | {"plain": FAMILIES["qwen3"]["plain"] + tokens}
+    build(out, family, {"CUE_SUM": "return a + b<|fim_pad|>more<|im_end|>"}, sketch_template(family))
+    return out
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("out", type=Path)

@@ -56,6 +56,7 @@ class Prompt:
     in_reasoning: bool = False  # it ends inside a think block
     may_think: bool = False  # the model may open one itself
     continued: bool = False  # the reply goes on from text in the prompt
+    end_tokens: frozenset[int] = frozenset()  # that end the reply, beside the model's EOS
     note_end: int = 0  # of a closing note, which stands from `generation_start` on; 0 if there is none
     rerenders: bool = False  # the next user message will change how this turn's replies render
     text: str = ""

@@ -16,7 +16,7 @@ from qmlxd.core.errors import RequestError, refuse, too_long
 from qmlxd.core.output_format import OutputFormat
 from qmlxd.core.request import Call, Json, Message, Request
 from qmlxd.core.tokens import Tokens, common_length
-from qmlxd.prompt import limits, normalize
+from qmlxd.prompt import fim, limits, normalize
 from qmlxd.prompt.images.processor import ImageProcessor, TextOnlyProcessor
 from qmlxd.prompt.prompt import CUT_HERE, Prompt, RenderInput, generation_prompt_of
 from qmlxd.prompt.runs import STAND_INS
@@ -58,7 +58,7 @@ class PromptRenderer:
     def build_roughly_within(self, request: Request, limit: int) -> Prompt:
         """Render a request, refusing only one that is far too long. Its continuation may yet be shorter."""
         if request.raw is not None:
-            return self._raw(request.raw, limit)
+            return self._raw(request.raw, request.suffix, limit)
         return self._conversation(request, limit)
 
     def _conversation(self, request: Request, limit: int) -> Prompt:
@@ -151,17 +151,28 @@ class PromptRenderer:
         prompt.in_reasoning = prompt.text.rstrip().endswith(self.output_format.think_start)
         prompt.may_think = not prompt.in_reasoning and self.output_format.think_end not in prompt.generation_prompt
 
-    def _raw(self, raw: str | list[int], limit: int) -> Prompt:
-        """Tokenise a prompt that takes no template."""
-        if isinstance(raw, str):
-            limits.check_text(self.tokenizer, raw, limit)
-            tokens = self.tokenizer.encode_raw(raw)
+    def _raw(self, raw: str | list[int], suffix: str | None, limit: int) -> Prompt:
+        """Tokenise a prompt that takes no template.
+
+        An empty suffix is the end of a file. It changes nothing for a model that cannot fill in the middle, nor for
+        a prompt that may hold the markers already.
+        """
+        tokenizer = self.tokenizer
+        if suffix and not tokenizer.fim_format:
+            raise refuse("suffix", "this model's tokenizer has no fill-in-the-middle tokens")
+        limits.check_text(tokenizer, (raw if isinstance(raw, str) else "") + (suffix or ""), limit)
+        is_ready = not isinstance(raw, str) or fim.is_formatted(raw)
+        if suffix is not None and tokenizer.fim_format and (suffix or not is_ready):
+            tokens = tokenizer.encode_fim(raw, suffix)
+        elif isinstance(raw, str):
+            tokens = tokenizer.encode_raw(raw)
         else:
             tokens = np.array(raw, np.uint32)
         if not len(tokens):
             raise RequestError("`prompt` is empty", param="prompt")
         lineage = xxhash.xxh3_64_hexdigest(tokens[:_RAW_LINEAGE_TOKENS].data)
-        return Prompt(tokens, len(tokens) - 1, lineage, continued=True)
+        end_tokens = frozenset() if suffix is None else tokenizer.fim_end_tokens
+        return Prompt(tokens, len(tokens) - 1, lineage, continued=True, end_tokens=end_tokens)
 
     def _options(self, request: Request, template: Template) -> Json:
         """Choose the template's variables: the client's own first, then its API's fields, then our defaults.

@@ -19,6 +19,7 @@ from qmlxd.core.output_format import OutputFormat
 from qmlxd.core.template_adapter import INVISIBLE
 from qmlxd.core.tokens import IMAGE, NO_TOKENS, Tokens, placeholder_ids, with_images_shrunk
 from qmlxd.core.units import MiB
+from qmlxd.prompt import fim
 
 AS_TEXT = "\udc00"  # inside a control token that must be spelled out
 AS_TOKEN = INVISIBLE  # inside one that is only hidden from the template
@@ -153,9 +154,16 @@ class Tokenizer:
         added = hf_tokenizer.added_tokens_decoder
         adapter = output_format.template_adapter
         markers = [*output_format.markers, *adapter.reserved]
+        self.fim_format = fim.format_of({token.content for token in added.values()})
+        fim_tokens = [*self.fim_format.markers, *self.fim_format.ends] if self.fim_format else []
+        named = markers + fim_tokens
         self._ids = {
-            token.content: number for number, token in added.items() if _is_control(token, markers, adapter.source)
+            token.content: number for number, token in added.items() if _is_control(token, named, adapter.source)
         }
+        # No special token belongs in a file, and families end the middle with many: padding, a file's or a turn's end.
+        self.fim_end_tokens = frozenset(
+            number for number, token in added.items() if fim_tokens and _is_control(token, fim_tokens, template="")
+        )
         controls = list(self._ids)
         self._control = re.compile(f"({_any_of(controls)})")
         # A marker is broken only once, which would leave the control tokens further inside it whole.
@@ -252,7 +260,26 @@ class Tokenizer:
 
     def encode_raw(self, text: str) -> Tokens:
         """Encode a prompt that takes no template: special tokens are parsed, and the model's BOS is added."""
-        tokens = self.encode(text)
+        return self._with_bos(self.encode(text))
+
+    def encode_fim(self, prefix: str | list[int], suffix: str) -> Tokens:
+        """Encode a prompt to fill in the middle. Control tokens in either text are spelled out."""
+        assert self.fim_format
+        prefix_tokens = self._encode_plain(prefix) if isinstance(prefix, str) else prefix
+        # SentencePiece puts a space before a text. Code Llama and Codestral had it before the prefix alone.
+        lead = "\0" if self.token_bytes(self._encode_plain("a")[0]).startswith(b" ") else ""
+        suffix_tokens = self._encode_plain(lead + suffix)[len(self._encode_plain(lead)) :]
+        after = {self.fim_format.prefix: prefix_tokens, self.fim_format.suffix: suffix_tokens}
+        ids = []
+        for marker in self.fim_format.markers:
+            ids += [self._ids[marker], *after.get(marker, ())]
+        return self._with_bos(np.array(ids, np.uint32))
+
+    def _encode_plain(self, text: str) -> list[int]:
+        """Encode with no control tokens, and past the cache, from which keystrokes would push the agents' prompts."""
+        return [token for piece in _slices(text) for token in self._encode_all([piece], plain=True)[0]]
+
+    def _with_bos(self, tokens: Tokens) -> Tokens:
         bos = self.hf_tokenizer.bos_token_id
         model_adds_bos = self.hf_tokenizer.encode("a")[0] == bos
         if model_adds_bos and bos not in tokens[:1]:

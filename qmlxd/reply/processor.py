@@ -6,7 +6,7 @@ The worker's thread runs it, once for each token. It holds no device state, so i
 import codecs
 from collections import deque
 from collections.abc import Callable, Set
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from qmlxd.core.events import Arguments, CallStart, Finish, Part, Reasoning, Text, merged
 from qmlxd.core.output_format import OutputFormat
@@ -55,6 +55,10 @@ class SpecialTokens:
             answer_start=after_a_marker(output_format.answer_start),
             call_signs=[encode(sign) for sign in signs if sign],
         )
+
+    def ending_at(self, end_tokens: Set[int]) -> "SpecialTokens":
+        """Return a copy in which these tokens end a reply too."""
+        return replace(self, output_format=replace(self.output_format, eos=self.output_format.eos.union(end_tokens)))
 
 
 class _RemovedToolFilter:

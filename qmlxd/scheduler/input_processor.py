@@ -212,7 +212,7 @@ class InputProcessor:
         budget = 0 if prompt.thinking_off else request.thinking.budget  # some templates cannot turn it off
         no_calls = choice.mode == "none" or bool(withdrawn and not request.tools)
         return OutputProcessor(
-            self._special_tokens,
+            self._special_tokens.ending_at(prompt.end_tokens),
             parser,
             limit,
             grammar,

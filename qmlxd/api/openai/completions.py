@@ -1,4 +1,7 @@
-"""OpenAI's /v1/completions: a prompt with no template, and text with no parsing."""
+"""OpenAI's /v1/completions: a prompt with no template, and text with no parsing.
+
+With a `suffix`, the reply fills in the middle.
+"""
 
 from collections.abc import Iterable, Iterator
 
@@ -17,17 +20,18 @@ from qmlxd.api.openai.chat import DONE, Prediction, StreamOptions, predicted_tex
 from qmlxd.core.errors import refuse
 from qmlxd.core.events import Done, Event, Failed, Logprob, Text
 from qmlxd.core.request import Json
+from qmlxd.prompt import fim
 
 _REFUSED = {
     "n": Unsupported("one request gets one choice", harmless=(1,)),
     "best_of": Unsupported("one request gets one choice", harmless=(1,)),
     "echo": Unsupported("the prompt is not sent back"),
-    "suffix": Unsupported("put the model's fill-in-the-middle tokens in the prompt"),
 }
 
 
 class _CompletionsBody(CommonBody, kw_only=True):
     prompt: str | list[str | int | list[int]]
+    suffix: str | None = None
     max_tokens: Limit | None = 16
     stop: StopString | StopStrings | None = None  # in this protocol, an invalid one is refused
     logprobs: TopLogprobs | None = None
@@ -58,8 +62,11 @@ class Completions(Adapter):
 
     def read(self, body: Json) -> None:
         wire = read_body(body, _CompletionsBody, _REFUSED)
+        raw = wire.raw()
+        is_formatted = isinstance(raw, str) and fim.is_formatted(raw)
         self.request = wire.request(
-            raw=wire.raw(),
+            raw=raw,
+            suffix="" if is_formatted and wire.suffix is None else wire.suffix,  # that too is a keystroke
             max_tokens=output_limit(max_tokens=wire.max_tokens),
             logprobs=wire.logprobs,
             prediction=predicted_text(wire.prediction),
