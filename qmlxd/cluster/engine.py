@@ -116,6 +116,9 @@ class ClusterEngine:
     def share_memory(self, lengths: dict[CacheId, int]) -> None:
         self._cast_and_run(WorkerRPC.share_memory, lengths)
 
+    def lend_memory(self, num_bytes: int) -> None:
+        self._local.lend_memory(num_bytes)  # the sidecar runs on this machine alone
+
     def prefill(self, cache: CacheId, tokens: list[int], prompt_length: int, logits: bool) -> None:
         self._cast_and_run(WorkerRPC.prefill, cache, tokens, prompt_length, logits)
 

@@ -24,6 +24,10 @@ class ClusterPlan(MemoryPlan):
     def model_bytes(self) -> int:
         return sum(plan.model_bytes for plan in self.ranks)
 
+    def beside_sidecar(self, num_bytes: int) -> MemoryPlan:
+        first, *others = self.ranks
+        return replace(self, neighbour_bytes=num_bytes, ranks=(first.beside_sidecar(num_bytes), *others))
+
     def budget(self, position: int) -> StepBudget:
         return min((plan.budget(position) for plan in self.ranks), key=lambda budget: budget.chunk)
 

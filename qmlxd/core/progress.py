@@ -84,6 +84,7 @@ class Progress:
     client: str = ""
     lineage: str = ""
     is_benchmark: bool = False  # if so the status shows it, and nothing counts it
+    is_ephemeral: bool = False  # if so nothing of it is written: no checkpoint, history or log line
     first_words_at: TokenSpanRef | None = None
     phase: Phase = "queued"
     position: int = 0  # prompt tokens that have been restored or computed

@@ -50,6 +50,7 @@ class MlxEngine:
         self._mtp = opened.mtp
         self._encoder = opened.vision_encoder
         self._model_info = opened.info
+        self._plan = opened.info.plan  # beside the sidecar
         self._kv_spec = opened.kv_spec
         self._arbiter = MemoryArbiter(opened.mtp, opened.vision_encoder)
         self._is_sharded = shard is not None
@@ -155,11 +156,15 @@ class MlxEngine:
                 self._arbiter.shrink_to_share(sequence)
 
     @on_device
+    def lend_memory(self, num_bytes: int) -> None:
+        self._plan = self._model_info.plan.beside_sidecar(num_bytes)
+        device.release()
+
+    @on_device
     def prefill(self, cache: CacheId, tokens: list[int], prompt_length: int, logits: bool) -> None:
         sequence = self._caches[cache]
         self._decode_states.pop(cache, None)
-        plan = self._model_info.plan
-        max_score_bytes = self._arbiter.make_room_to_prefill(plan, sequence, len(tokens), prompt_length)
+        max_score_bytes = self._arbiter.make_room_to_prefill(self._plan, sequence, len(tokens), prompt_length)
         chunk = mx.array(tokens, mx.uint32)
         image_embeddings = self._encoder.embeddings if self._encoder else None
         output = self._runner.prefill(sequence, chunk, image_embeddings, max_score_bytes, logits)
@@ -187,7 +192,7 @@ class MlxEngine:
         self._decode_states[cache].rollback()
 
     def _ready_to_decode(self, cache: CacheId) -> DecodeState:
-        self._arbiter.make_room_to_decode(self._model_info.plan, self._caches[cache])
+        self._arbiter.make_room_to_decode(self._plan, self._caches[cache])
         return self._decode_states[cache]
 
     # A cluster's workers get these in place of `sample`. Only rank 0 samples, so rounding cannot make ranks disagree.
@@ -234,7 +239,7 @@ class MlxEngine:
     @on_device
     def encode_step(self, image: ImageGrid, cache: CacheId) -> int | None:
         assert self._encoder, "this model has no vision encoder"
-        self._arbiter.make_room_to_encode(self._model_info.plan, self._caches[cache], image.tokens)
+        self._arbiter.make_room_to_encode(self._plan, self._caches[cache], image.tokens)
         return self._encoder.encode_step(image)
 
     # Saving
@@ -261,7 +266,7 @@ class MlxEngine:
     def begin_restore(self, cache: CacheId, position: int, prompt_length: int, kept: int) -> None:
         self._keep_only_buffers(cache)
         sequence = self._caches[cache]
-        allocation = self._arbiter.make_room_to_restore(self._model_info.plan, sequence, position, prompt_length, kept)
+        allocation = self._arbiter.make_room_to_restore(self._plan, sequence, position, prompt_length, kept)
         self._loaders[cache] = CacheLoader(sequence, position, kept, allocation)
 
     @on_device

@@ -183,6 +183,9 @@ class Engine(Protocol):
         Any other cache is planned as if it were alone, and keeps larger buffers while they fit.
         """
 
+    def lend_memory(self, num_bytes: int) -> None:
+        """Leave this much of the working set to the sidecar, from now on. MLX's buffer cache is emptied."""
+
     def prefill(self, cache: CacheId, tokens: list[int], prompt_length: int, logits: bool) -> None:
         """Run one chunk of a prompt. With `logits` the chunk is only started, and `sample` waits for it."""
 

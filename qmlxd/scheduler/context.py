@@ -11,6 +11,7 @@ from qmlxd.engine.protocol import DeviceError, Engine, ModelInfo
 from qmlxd.prompt.tokenizer import Tokenizer
 from qmlxd.scheduler.chunks import ChunkTimer
 from qmlxd.scheduler.job import Job
+from qmlxd.scheduler.spare_memory import SpareMemory
 from qmlxd.store.store import Store
 from qmlxd.telemetry.collector import StatsCollector
 
@@ -46,6 +47,7 @@ class WorkerContext:
     store: Store
     collector: StatsCollector
     heartbeat: WorkerHeartbeat = field(default_factory=WorkerHeartbeat)
+    spare_memory: SpareMemory = field(default_factory=SpareMemory)
     chunk_timer: ChunkTimer = field(default_factory=ChunkTimer)
     diagnostics: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(1, "diagnostics"))
 

@@ -9,7 +9,6 @@ from qmlxd.core.errors import RequestError, refuse
 from qmlxd.core.progress import Progress
 from qmlxd.core.request import Request, Sampling
 from qmlxd.core.tokens import NO_TOKENS, PRIVATE, Tokens
-from qmlxd.core.turns import TurnIndex, TurnIndexKey, TurnRecord
 from qmlxd.engine.protocol import ModelInfo
 from qmlxd.prompt import closing_note, title
 from qmlxd.prompt.continuation import planner
@@ -29,19 +28,6 @@ from qmlxd.scheduler.job import CacheSalt, Emit, Job
 
 log = structlog.get_logger()
 MAX_PREDICTION_CHARACTERS = 500_000  # the rest makes no drafts
-
-
-class NothingStored:
-    """The empty `TurnLookup` of a model that has no store yet."""
-
-    def turn_index(self, key: TurnIndexKey) -> TurnIndex:
-        return TurnIndex()
-
-    def tokens_at(self, turn_record: TurnRecord) -> Tokens | None:
-        return None
-
-    def prefix_len(self, tokens: Tokens) -> int:
-        return 0
 
 
 class InputProcessor:

@@ -84,7 +84,7 @@ class Job:
     proposer: Proposer | None = None
     may_draft: bool = True
     max_num_seqs: int = 1  # the most jobs that may run at once while it does, itself included
-    scratch_store: Store | None = None  # a benchmark's, which takes the place of its model's
+    scratch_store: Store | None = None  # a benchmark's, or `NO_STORE`, in place of its model's
     answer_logprobs: AnswerLogprobs | None = None  # if the client wants no other token's
     prediction: Tokens = field(default_factory=NO_TOKENS.copy)
     has_prediction: bool = False  # if so its usage counts predicted tokens, even with drafts off

@@ -31,6 +31,7 @@ from qmlxd.util.steps import Stepper, Steps
 log = structlog.get_logger()
 _MAX_LOGITS_CHUNK = 16  # the last chunk computes logits for all of its tokens, so it is kept short
 _MIN_SHARED_TOKENS = 64  # that are worth waiting for, when another job is computing them
+_MIN_EPHEMERAL_SECONDS = 5  # for which a job that saves nothing keeps its slot; a keystroke is over long before
 
 
 class Phase(Enum):
@@ -71,6 +72,7 @@ class RunningJob:
         self._suspect_position: int | None = None  # of a checkpoint that may have caused NaN logits
         self._saved_position = _num_cached(job)
         self._common_lengths = WeakKeyDictionary[Job, int]()  # with the prompts of waiting jobs
+        self._earlier_seconds = job.progress.device_seconds  # of its earlier runs
 
     @property
     def cache(self) -> CacheHandle:
@@ -96,9 +98,13 @@ class RunningJob:
         """Whether a checkpoint here could resume the job: it must hold a token, and leave one to compute."""
         return 0 < self.position < len(self.job.tokens)
 
+    @property
+    def _has_checkpoints(self) -> bool:
+        return self._ctx.model_info.can_checkpoint and not self.job.progress.is_ephemeral
+
     def followers(self, jobs: Iterable[Job]) -> set[Job]:
         """Find the jobs whose prompts begin with tokens that this run has yet to compute or to save."""
-        if self.phase in (Phase.DECODE, Phase.LEAVE) or not self._ctx.model_info.can_checkpoint:
+        if self.phase in (Phase.DECODE, Phase.LEAVE) or not self._has_checkpoints:
             return set()
         return {job for job in jobs if self._num_unsaved_tokens_of(job) >= _MIN_SHARED_TOKENS}
 
@@ -216,6 +222,11 @@ class RunningJob:
     def _save_for_preemption(self, must_leave: bool) -> Steps[None]:
         if self.can_preempt and (yield from self.checkpoints.save_for_preemption()):
             return
+        if self.job.progress.is_ephemeral:
+            # It will compute everything again. Each run lasts as long as all before it, so that it still gets further.
+            seconds = self.job.progress.device_seconds - self._earlier_seconds
+            if must_leave or seconds > max(_MIN_EPHEMERAL_SECONDS, self._earlier_seconds):
+                return
         if must_leave:
             log.info("a request leaves the memory unsaved, and will compute again", id=self.job.id)
             self.job.resume.preempted_at = 0
@@ -261,7 +272,7 @@ class RunningJob:
         ctx.collector.advanced(job.progress, reused=num_reused)
         if job.resume.first_position is None:
             job.resume.first_position = hit.position
-            if ctx.model_info.can_checkpoint:
+            if self._has_checkpoints:
                 with best_effort("explain a miss", job):
                     self._diagnosis = misses.start_diagnosis(job, hit, ctx)
         self.checkpoints = CheckpointSaver(job, ctx, hit)

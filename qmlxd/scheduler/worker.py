@@ -18,6 +18,7 @@ from typing import Any, NamedTuple, TypeVar
 import structlog
 
 from qmlxd.core.errors import UserError
+from qmlxd.engine.memory.plan import RESERVE_TOKENS
 from qmlxd.engine.protocol import DeviceError
 from qmlxd.scheduler.batch import DecodeBatch
 from qmlxd.scheduler.cache.pool import CachePool
@@ -91,6 +92,12 @@ class Worker:
         if is_idle:
             wait([dropped], _MAX_DROP_WAIT_SECONDS)
 
+    def follow_sidecar(self) -> None:
+        """Have an idle worker leave the sidecar the memory that it has borrowed. A busy one does at its next step."""
+        with self._changed:
+            if not self._queue:
+                self.call(self._claim_memory)
+
     def leave(self) -> None:
         """Make `run` return. Running jobs are preempted as their time slices end, and all jobs stay queued."""
         with self._changed:
@@ -144,8 +151,18 @@ class Worker:
             self._update_read_ahead()
         if plan.preempt:
             plan.preempt.preempt(plan.must_leave)
+        self._claim_memory()
         self._pool.make_room()
         return plan
+
+    def _claim_memory(self) -> None:
+        """Claim what the running jobs need, or the longest waiting one. The sidecar gives way if it must."""
+        plan = self._ctx.model_info.plan
+        with self._changed:
+            running = [len(run.job.tokens) + RESERVE_TOKENS for run in self._scheduler.running]
+            longest = max((len(job.tokens) + RESERVE_TOKENS for job in self._queue), default=0)
+        needed = max(plan.least_bytes(running), plan.least_bytes([longest]))
+        self._pool.lend(self._ctx.spare_memory.claim(plan, needed))
 
     def _advance_transfers(self) -> None:
         """Work on each restore and save for a moment. A pass after every piece would delay a short turn.
@@ -229,6 +246,7 @@ class Worker:
     def _wait_for_jobs(self) -> bool:
         """Run tasks and idle work until a job is queued. Returns False if the worker is to leave."""
         while True:
+            self._claim_memory()
             self._idle_until_work()
             self.heartbeat.busy = True
             self.heartbeat.beat()

@@ -101,7 +101,8 @@ class StatsCollector:
                 self._open_of_benchmark[request.id] = request
                 return
             self._open[request.id] = request
-            self._owners[request.session] = Owner(request.client, request.model, request.session)
+            if not request.is_ephemeral:
+                self._owners[request.session] = Owner(request.client, request.model, request.session)
         if request.kept:
             kept = request.kept
             log.info("the prompt goes on from its last", id=request.id, changed=kept.changed, notes=kept.notes)
@@ -136,15 +137,20 @@ class StatsCollector:
                 self._open_of_benchmark.pop(request.id, None)
                 return
             self._open.pop(request.id, None)
+            self._totals = self._totals.plus(request)
+        self.metrics.count_request(request)
+        if not request.is_ephemeral:
+            self._remember(request)
+
+    def _remember(self, request: Progress) -> None:
+        with self._lock:
             self._recent.append(request)
             if request.miss:
                 self._missed.append(request)
             if request.kept and request.kept.note:
                 self._updated.append(request)
-            self._totals = self._totals.plus(request)
             earlier = self._sessions.pop(request.session, Totals())  # so that it moves to the end
             self._sessions[request.session] = earlier.plus(request)
-        self.metrics.count_request(request)
         self.history_writer.submit(lambda history: history.add_request(request))
         _log_request(request)
 

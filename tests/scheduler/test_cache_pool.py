@@ -74,7 +74,7 @@ def job_of(length, max_num_seqs=4):
     """A prompt that shares nothing with one of another length."""
     tokens = np.random.default_rng(length).integers(0, 3000, length, np.uint32)
     prompt = SimpleNamespace(tokens=tokens, generation_start=length - 1, lineage=str(length))
-    progress = SimpleNamespace(session=str(length), is_benchmark=False)
+    progress = SimpleNamespace(session=str(length), is_benchmark=False, is_ephemeral=False)
     return SimpleNamespace(tokens=tokens, cache_key=tokens, prompt=prompt, progress=progress, max_num_seqs=max_num_seqs)
 
 

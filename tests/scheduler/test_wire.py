@@ -112,6 +112,8 @@ def test_every_command_crosses_the_wire_and_no_reply_changes(model, tmp_path, co
         assert local.served_model.memory().active_bytes > 0
         assert local.ask([*messages, first.message, user("CUE_DONE")]).progress.rejects == 1
         local.served_model.worker.drop_resident_cache(None)
+        local.loader.spare_memory.borrow(1, device_working_set=0)
+        local.ask(messages)
         assert not wire.files_changed()
     assert wire.used == COMMANDS - SEEING - PROFILING
 

@@ -29,6 +29,7 @@ from qmlxd.prompt.images.hash_cache import ImageHashCache
 from qmlxd.scheduler.context import ModelContext, WorkerContext, WorkerHeartbeat
 from qmlxd.scheduler.profiler import IdleProfiler
 from qmlxd.scheduler.queue import RequestQueue
+from qmlxd.scheduler.spare_memory import SpareMemory
 from qmlxd.scheduler.worker import Worker
 from qmlxd.settings.settings import Settings
 from qmlxd.store.disk.folder import COSTS_FILE, WEIGHTS_FILE, Folder
@@ -64,6 +65,7 @@ class ModelLoader:
         self.stores = Stores(tasks, folder, collector)
         self.served_models: tuple[ServedModel, ...] = ()  # the open ones; any thread may read it
         self.heartbeat = WorkerHeartbeat()
+        self.spare_memory = SpareMemory()
         self._tasks = tasks
         self._root = folder.root
         self._collector = collector
@@ -116,6 +118,7 @@ class ModelLoader:
         with load_watchdog(self._tasks, served_model, "loading") as heartbeat:
             engine = await self._thread.run(self._make_engine, files.folder, _settings_as_planned(served_model))
             try:
+                self.spare_memory.claim(files.model_info.plan, files.model_info.plan.least_bytes([0]))
                 heartbeat.beat()
                 numerics = await self._thread.run(engine.load)
                 heartbeat.beat()
@@ -137,6 +140,7 @@ class ModelLoader:
             store=served_model.store,
             collector=self._collector,
             heartbeat=self.heartbeat,
+            spare_memory=self.spare_memory,
         )
         served_model.worker = Worker(ctx, served_model.jobs, profiler)
         gc.freeze()  # or each full collection would walk the model, the tokenizer and the index
@@ -216,6 +220,7 @@ class ModelLoader:
         gc.unfreeze()
         with suppress(DeviceError):
             await self._thread.run(engine.unload)
+        self.spare_memory.end_claim()
 
 
 def _settings_as_planned(served_model: ServedModel) -> Settings:

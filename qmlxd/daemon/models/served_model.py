@@ -22,8 +22,9 @@ from qmlxd.engine.protocol import Engine, MemoryUse, ModelInfo
 from qmlxd.prompt.files.layout import DocumentModel
 from qmlxd.prompt.images.hash_cache import ImageHashCache
 from qmlxd.prompt.images.processor import ImageProcessor
+from qmlxd.scheduler.cache.no_store import NO_STORE
 from qmlxd.scheduler.diagnostics.selftest import check_restore, scratch_store
-from qmlxd.scheduler.input_processor import InputProcessor, NothingStored
+from qmlxd.scheduler.input_processor import InputProcessor
 from qmlxd.scheduler.job import Emit, Job
 from qmlxd.scheduler.queue import RequestQueue
 from qmlxd.scheduler.worker import Worker
@@ -122,7 +123,10 @@ class ServedModel:
         scratch = self.benchmark_store if request.benchmark else None
         if request.benchmark and not scratch:
             raise RequestError("no benchmark is running on this model", status=409)
+        if request.is_keystroke or self.settings.resident:
+            scratch = NO_STORE
         job = self._input_processor(scratch or self.store).make_job(request, request_id, arrived, emit)
+        job.progress.is_ephemeral = scratch is NO_STORE
         job.scratch_store = scratch
         asked = request.benchmark and request.benchmark.max_num_seqs
         job.max_num_seqs = self.max_num_seqs(asked or request.defaults.max_num_seqs)
@@ -186,7 +190,6 @@ class ServedModel:
 
     def _input_processor(self, store: Store | None) -> InputProcessor:
         frontend = self.frontend
-        stored = store or NothingStored()
         loop_guard = self.settings.loop_guard
         return InputProcessor(
             self.model_info,
@@ -194,6 +197,6 @@ class ServedModel:
             frontend.special_tokens,
             frontend.grammars,
             frontend.defaults,
-            stored,
+            store or NO_STORE,
             loop_guard,
         )

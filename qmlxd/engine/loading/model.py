@@ -17,7 +17,7 @@ from qmlxd.engine.kv.spec import KVCacheSpec, describe_cache, dtype_name
 from qmlxd.engine.loading.parallel import Shard
 from qmlxd.engine.loading.weights import WeightsError
 from qmlxd.engine.memory.dims import model_dims
-from qmlxd.engine.memory.plan import MemoryPlan, checkpoint_interval, make_plan
+from qmlxd.engine.memory.plan import MemoryPlan, checkpoint_interval, make_plan, make_resident_plan
 from qmlxd.engine.memory.sizes import ModelDims
 from qmlxd.engine.mtp.loader import MTPLoader, find_mtp
 from qmlxd.engine.protocol import ModelInfo, only
@@ -27,6 +27,7 @@ from qmlxd.settings.settings import Settings
 # A prefill chunk is also the longest that another session waits. A CPU gains nothing from larger ones.
 _MAX_GPU_CHUNK = 2048
 _MAX_CPU_CHUNK = 256
+_MAX_RESIDENT_CHUNK = 512  # an abandoned keystroke runs to the end of its chunk
 _MODEL_ERRORS = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, OSError, RuntimeError)
 
 
@@ -90,6 +91,9 @@ def open_model(folder: Path, settings: Settings, shard: Shard | None = None) -> 
 
 def _plan_memory(dims: ModelDims, settings: Settings, shard: Shard | None) -> MemoryPlan:
     max_chunk = _MAX_GPU_CHUNK if device.on_gpu() else _MAX_CPU_CHUNK
+    if settings.resident and settings.max_context:
+        limit = dims.trained_context if settings.max_context_is_cap else settings.max_context
+        return make_resident_plan(dims, min(max_chunk, _MAX_RESIDENT_CHUNK), min(settings.max_context, limit))
     num_slices = shard.size if shard and shard.rank == 0 else 1  # rank 0 queues every rank's part of a checkpoint
     plan = make_plan(dims, device.working_set(), max_chunk, settings.max_context, num_slices)
     if settings.max_context_is_cap:
@@ -127,7 +131,7 @@ def _find_image_encoder(
 ) -> ImageEncoder | str:
     """Open the model's vision encoder, or return the reason why it takes no images."""
     if settings.text_only:
-        return "text_only is set"
+        return "it is resident" if settings.resident else "text_only is set"
     try:
         return architecture.open_image_encoder(folder, settings, dtype)
     except WeightsError as error:

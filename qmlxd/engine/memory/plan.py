@@ -17,6 +17,7 @@ and as a last resort chunks shrink below 64 tokens, down to single ones, for whi
 
 Other sequences take nothing from the context either. They run together only while each has the least that it would need
 alone, and the MTP module stays: see `fits_together`. Each then plans with what the others leave: see `beside`.
+The sidecar's small models are such a neighbour too, and the first to go: see `scheduler/spare_memory.py`.
 """
 
 from collections.abc import Sequence
@@ -36,6 +37,7 @@ _MAX_SLICE_BYTES = 2 * GiB  # of a slice's scores: 0.5 TFLOP for each of its two
 _MIN_CHUNK = 64
 _EFFICIENT_CHUNK = 256  # a chunk reads all of the weights, so below this the pool shrinks first
 _MIN_ACTIVATION_BYTES = 128 * MiB
+_MIN_POOL_BYTES = 64 * MiB
 _MIN_CONTEXT = 4096
 _HEADROOM = 1 / 32  # of a prompt, so that its next few turns fit the same buffers
 _SHARED_HEADROOM = 1 / 16  # the most by which KV buffers exceed their sequence, where several may share the memory
@@ -72,7 +74,7 @@ class MemoryPlan:
     mtp_bytes: int = 0  # the MTP module with the least of its KV
     mtp_token_bytes: int = 0
     tower_bytes: int = 0  # the vision tower with its encoder cache
-    neighbour_bytes: int = 0  # what other sequences take
+    neighbour_bytes: int = 0  # what other sequences and the sidecar take
 
     @property
     def peak_bytes(self) -> int:
@@ -114,10 +116,12 @@ class MemoryPlan:
 
     def fits_together(self, lengths: Sequence[int]) -> bool:
         """Whether sequences of these lengths can be on the device at once. One always can."""
-        if len(lengths) < 2:
-            return True
+        return len(lengths) < 2 or self.least_bytes(lengths) + self.neighbour_bytes <= self.working_set
+
+    def least_bytes(self, lengths: Sequence[int]) -> int:
+        """The least memory in which the model runs sequences of these lengths at once."""
         dims = self.dims
-        longest = max(lengths)
+        longest = max(lengths, default=0)
         sequences = sum(map(self._sequence_bytes, lengths))
         growth = int((self.max_chunk + GROWTH_TOKENS) * dims.growing_token_bytes)  # of the one that prefills
         scores = max(self.score_bytes, self._chunk_score_bytes(longest, _MIN_CHUNK))
@@ -125,14 +129,18 @@ class MemoryPlan:
         # Drafts gain about as much as neighbours do, so a neighbour never displaces the MTP module. A conversation
         # that displaces it runs alone, or a shorter one would load it again for its next draft.
         mtp = self.mtp_bytes if self.fits_mtp(0) else 0
-        return dims.weight_bytes + self.queue_bytes + mtp + sequences + growth + scratch <= self.working_set
+        return dims.weight_bytes + self.queue_bytes + mtp + sequences + growth + scratch
+
+    def beside_sidecar(self, num_bytes: int) -> "MemoryPlan":
+        return replace(self, neighbour_bytes=num_bytes)
 
     def beside(self, lengths: Sequence[int]) -> "MemoryPlan":
         """Plan one more sequence, in the memory that sequences of these lengths leave."""
         if not lengths:
             return self
         packed_pass = self._packed_pass_bytes(len(lengths) + 1, max(lengths))
-        return replace(self, neighbour_bytes=sum(map(self._sequence_bytes, lengths)) + packed_pass)
+        sequences = sum(map(self._sequence_bytes, lengths))
+        return replace(self, neighbour_bytes=self.neighbour_bytes + sequences + packed_pass)
 
     def fits_mtp(self, position: int) -> bool:
         """Whether there is an MTP module, and it fits beside a conversation at `position`."""
@@ -330,7 +338,7 @@ def make_plan(
         scores -= freed
         # What the scores leave goes to a whole chunk's activations first, and then to the context.
         activations = min(max(activations, max_chunk * dims.activation_token_bytes), activations + freed)
-    pool = min(max(free // 16, 64 * MiB), GiB)
+    pool = min(max(free // 16, _MIN_POOL_BYTES), GiB)
     wanted_queue = num_slices * (8 * dims.state_bytes + 4 * SEGMENT_TOKENS * dims.token_bytes)
     min_queue = num_slices * (2 * dims.state_bytes - dims.window_bytes)
     queue = max(min(wanted_queue, free // 6), min_queue, 64 * MiB)
@@ -341,6 +349,14 @@ def make_plan(
     unused = working_set - plan.peak_bytes
     shortfall = dims.attention_bytes(_MIN_CHUNK, context) - scores
     return replace(plan, score_bytes=scores + max(min(shortfall, unused), 0))
+
+
+def make_resident_plan(dims: ModelDims, max_chunk: int, context: int) -> MemoryPlan:
+    """Plan a model of the sidecar. Its working set is the least that holds a whole context, and half of another."""
+    activations = max(max_chunk * dims.activation_token_bytes, _MIN_ACTIVATION_BYTES)
+    scores = dims.attention_bytes(_EFFICIENT_CHUNK, context)
+    plan = MemoryPlan(dims, 0, context, max_chunk, 0, activations, scores, _MIN_POOL_BYTES)
+    return replace(plan, working_set=plan.least_bytes([context, context // 2]))
 
 
 def _safe_context(dims: ModelDims, for_kv: int, scores: int) -> int:

@@ -136,6 +136,16 @@ class CacheHandle:
             if not self.position:
                 self.clear()  # a read that has stalled may yet write to the old buffers
 
+    def rewind(self, position: int, prompt_length: int) -> None:
+        """Drop the tokens from `position` on, as a restore that reads nothing. The model must have no state."""
+
+        def keep_own_kv(writer: CacheWriter) -> Steps[Restored]:
+            self._engine.begin_restore(self._id, position, prompt_length, position)
+            yield from ()
+            return Restored.WHOLE
+
+        self.restore(position, prompt_length, keep_own_kv)
+
     def _collect(self, exported: Exported | None) -> CacheCopy | None:
         if exported is None:
             return None

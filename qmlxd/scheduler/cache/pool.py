@@ -13,7 +13,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from qmlxd.core.tokens import NO_TOKENS, Tokens, begins_with
+from qmlxd.core.tokens import NO_TOKENS, Tokens, begins_with, common_length
 from qmlxd.engine.memory.plan import GROWTH_TOKENS
 from qmlxd.engine.protocol import CacheId, Engine
 from qmlxd.scheduler.cache.handle import CacheHandle
@@ -21,6 +21,7 @@ from qmlxd.scheduler.job import Job
 from qmlxd.store.meta import ConversationKey
 
 _LENGTH_STEP = 128  # tokens. Memory is divided anew when a reply has grown by so many
+_MIN_COMMON_TOKENS = 16  # for which a keystroke takes a cache, though there is room for a new one
 
 
 class ResidentEntry(NamedTuple):
@@ -61,6 +62,7 @@ class CachePool:
         self._plan = engine.describe().plan
         self._running: dict[CacheHandle, _Slot] = {}
         self._resident: list[_Slot] = []  # the least recently used first
+        self._lent_bytes = 0
         self._shared: dict[CacheId, int] = {}  # what the engine was last told
         self.sessions = frozenset[str]()  # of all caches
 
@@ -82,7 +84,7 @@ class CachePool:
         """Hand a job the cache that it continues, else a new one if there is room, else the least recently used."""
         self._end_raised_limits(job)
         conversation = ConversationKey(job.progress.session, job.prompt.lineage)
-        slot = self._continued_by(job.cache_key) or self._to_reuse(job, conversation)
+        slot = self._continued_by(job.cache_key) or self._to_rewind(job) or self._to_reuse(job, conversation)
         if slot:
             self._resident.remove(slot)
         entry = slot.entry if slot else ResidentEntry(CacheHandle(self._engine), NO_TOKENS)
@@ -118,6 +120,19 @@ class CachePool:
         """Free the resident caches that no longer fit beside the running ones. Call it before each step."""
         while self._resident and not self._fit(self._lengths, self._max_num_seqs):
             self._evict_oldest()
+        self._announce()
+
+    def lend(self, num_bytes: int) -> None:
+        """Plan without the memory that the sidecar has, and free the resident caches that are in its way."""
+        if num_bytes == self._lent_bytes:
+            return
+        self._lent_bytes = num_bytes
+        self._plan = self._plan.beside_sidecar(num_bytes)
+        self._engine.lend_memory(num_bytes)
+        limit = self._plan.working_set - self._plan.queue_bytes - num_bytes
+        while num_bytes and self._resident and self._engine.memory().active_bytes > limit:
+            self._evict_oldest()
+            self._engine.release()
         self._announce()
 
     def chunk_end(self, cache: CacheHandle, goal: int, max_chunk: int) -> int:
@@ -163,6 +178,14 @@ class CachePool:
             return max(live, key=lambda slot: len(slot.entry.tokens))
         earlier = [slot for slot in self._resident if len(slot.history) and begins_with(tokens, slot.history)]
         return max(earlier, key=lambda slot: len(slot.history), default=None)
+
+    def _to_rewind(self, job: Job) -> _Slot | None:
+        """For a job that has no checkpoints, find the cache that shares the longest prefix with it."""
+        if not job.progress.is_ephemeral:
+            return None
+        lengths = {slot: common_length(slot.entry.tokens, job.cache_key) for slot in self._resident}
+        worthwhile = [slot for slot, length in lengths.items() if length >= _MIN_COMMON_TOKENS]
+        return max(worthwhile, key=lengths.__getitem__, default=None)
 
     def _to_reuse(self, job: Job, conversation: ConversationKey) -> _Slot | None:
         """Unless a further cache fits, choose this conversation's outdated one, or else the least recently used."""

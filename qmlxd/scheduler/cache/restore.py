@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from qmlxd.core.progress import CacheSource
+from qmlxd.core.tokens import common_length
 from qmlxd.scheduler.cache.handle import CacheHandle
 from qmlxd.scheduler.cache.pool import ResidentEntry
 from qmlxd.scheduler.context import WorkerContext, best_effort
@@ -51,8 +52,22 @@ def start_from_scratch(job: Job, ctx: WorkerContext, cache: CacheHandle) -> Pref
     return hit
 
 
+def _keep_common_prefix(job: Job, ctx: WorkerContext, resident: ResidentEntry) -> bool:
+    """Go on from the resident cache, as far as it matches. A recurrent state or a window cannot be rewound."""
+    if resident.is_prefix_of(job.cache_key):
+        return True
+    position = common_length(resident.tokens, job.cache_key[:-1])
+    if not position or ctx.model_info.sizes.state or not ctx.model_info.can_checkpoint:
+        return False
+    resident.cache.rewind(position, len(job.tokens))
+    return True
+
+
 def _fill(hit: PrefixHit, job: Job, ctx: WorkerContext, resident: ResidentEntry) -> Steps[bool]:
     """Try the resident cache, then ever shorter checkpoints. Returns whether the cache now holds a prefix."""
+    if job.progress.is_ephemeral:
+        hit.source = "memory"
+        return _keep_common_prefix(job, ctx, resident)
     found = ctx.store.match_prefix(job.lease, job.cache_key)
     hit.num_matched = found.known
     can_be_saved = resident.cache.num_dequantized <= found.known  # dequantised KV is never stored again
