@@ -21,10 +21,8 @@ _MAX_CHARACTERS_A_TOKEN = 16
 _STEP_CHARACTERS = 2**16
 
 # The prompt that Qwen3-Reranker was trained on, from its model card.
-_QWEN_SYSTEM = (
-    "Judge whether the Document meets the requirements based on the Query and the Instruct provided. "
-    'Note that the answer can only be "yes" or "no".'
-)
+_QWEN_TASK = "Judge whether the Document meets the requirements based on the Query and the Instruct provided."
+_QWEN_SYSTEM = f'{_QWEN_TASK} Note that the answer can only be "yes" or "no".'
 _QWEN_START = f"<|im_start|>system\n{_QWEN_SYSTEM}<|im_end|>\n<|im_start|>user\n"
 _QWEN_MIDDLE = "<Document>:"  # Qwen's tokenizer always splits after a line, and between this and a space
 _QWEN_END = "<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n"
@@ -171,6 +169,8 @@ def load_tokenizer(folder: Path, config: PoolingConfig) -> Any:
         raise UserError(f"its tokenizer cannot be loaded: {one_line(error)}") from error
     if backend.get_vocab_size() <= len(backend.get_added_tokens_decoder()):  # transformers makes up an empty one
         raise UserError("it has no tokenizer.json, nor any other vocabulary file")
+    if backend.get_vocab_size(with_added_tokens=False) > config.model["vocab_size"]:
+        raise UserError("its tokenizer has more tokens than its config.json's `vocab_size`")
     backend.no_truncation()
     backend.no_padding()
     if config.do_lower_case:
@@ -211,7 +211,7 @@ def _without_added_tokens(tokenizer: Tokenizer) -> Tokenizer:
 
 def _require_qwen_prompt(template: str) -> None:
     """Refuse a reranker whose chat template is a prompt of its own, for the roles `query` and `document`."""
-    if re.search(r"""["']document["']""", template) and _QWEN_SYSTEM not in template:
+    if re.search(r"""["']document["']""", template) and _QWEN_TASK not in template:
         raise UserError("its chat template is not Qwen3-Reranker's prompt, which is the only one that qmlxd follows")
 
 
