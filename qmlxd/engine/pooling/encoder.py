@@ -1,7 +1,7 @@
 """Runs a BERT, RoBERTa or ModernBERT with mlx-vlm's layers.
 
-It computes in float32, whatever the weights were saved in. These models are small, 16 bits would move a score by more
-than 1e-3, and in float16 ModernBERT's mask makes NaNs of a padded batch.
+It computes in float32, whatever the weights were saved in. These models are small, 16 bits hold only three
+digits, and in float16 ModernBERT's mask makes NaNs of a padded batch.
 """
 
 from importlib import import_module

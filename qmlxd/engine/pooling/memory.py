@@ -47,8 +47,8 @@ def _encoder_step_bytes(config: PoolingConfig) -> int:
 
 
 def _qwen_step_bytes(config: PoolingConfig, itemsize: int) -> int:
-    kv = 2 * config.model.get("num_key_value_heads", 1) * _head_dim(config)
-    token_elements = 4 * config.model["hidden_size"] + 2 * kv  # both are copied: when joined, and when they grow
+    kv: int = 2 * config.model.get("num_key_value_heads", 1) * _head_dim(config)
+    token_elements: int = 4 * config.model["hidden_size"] + 2 * kv  # both are copied: when joined, and when they grow
     return (_layer_elements(config, max_step_tokens()) + config.max_length * token_elements) * itemsize
 
 

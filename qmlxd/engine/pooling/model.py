@@ -77,7 +77,9 @@ class PoolingModel:
             if number:
                 yield no_wait
             batch = pad([sequences[index] for index in indices])
-            values[indices] = finish((yield from self._backbone.forward(batch)), batch.mask)
+            finished = finish((yield from self._backbone.forward(batch)), batch.mask)
+            mx.eval(finished)  # here, where a device's error is an ordinary exception
+            values[indices] = finished
         if not np.isfinite(values).all():
             raise RequestError("the model's output is not a number; its weights may be damaged", status=500)
         return PoolingResult(values, sum(lengths))

@@ -26,7 +26,7 @@ class Qwen3:
 
     def __init__(self, config: PoolingConfig, weights: Weights, is_reranker: bool, tokenizer: Any) -> None:
         weights = {name.removeprefix("model."): tensor for name, tensor in weights.items()}
-        self._model = Qwen3Model(ModelArgs.from_dict({"tie_word_embeddings": False} | config.model))
+        self._model: Any = Qwen3Model(ModelArgs.from_dict({"tie_word_embeddings": False} | config.model))
         load_weights(self._model, weights, weights["norm.weight"].dtype)
         mx.eval(self._model.parameters())
         self._score = self._score_vector(config, weights, tokenizer) if is_reranker else None
