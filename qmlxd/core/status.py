@@ -89,6 +89,8 @@ class ModelStatus(Struct):
     tools: bool | None = None
     error: str | None = None
     max_num_seqs: int | None = None  # as in force
+    task: str | None = None  # a ModelTask, once its folder has been found
+    resident: bool = False
 
 
 class DownloadStatus(Struct):

@@ -9,6 +9,7 @@ from qmlxd.ctl import client
 from qmlxd.ctl.launchd import diagnose, installed, launchctl
 from qmlxd.ctl.launchd.launchctl import LaunchdJob
 from qmlxd.ctl.output import note
+from qmlxd.models.names import match_name
 from qmlxd.settings import paths
 
 _POLL_SECONDS = 0.2
@@ -95,9 +96,17 @@ def _next_status() -> Status:
         time.sleep(_POLL_SECONDS)
 
 
-def until_ready() -> Status:
-    """Wait until the daemon is ready, and return its status. A download has no time limit."""
+def until_ready(model: str | None = None) -> Status:
+    """Wait until the daemon is ready, and return its status. A download has no time limit.
+
+    A command for another `model` does not wait for the default's download.
+    """
     status = _next_status()
+    if model is not None and status.download:
+        models = {each.name: each for each in status.models}
+        name = match_name(model, models)
+        if name is None or models[name].model != next(each.model for each in status.models if each.default):
+            return status
     if status.state == "loading":
         note("Waiting for the model to download and load...")
     return status if status.state == "ready" else _watch_until_ready(status)

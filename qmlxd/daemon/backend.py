@@ -41,6 +41,7 @@ class EngineClient:
         self._collector = collector
         self._status = status
         self._takes_requests = anyio.Event()
+        self._takes_default_requests = anyio.Event()
         self._refusal: RequestError | None = None
         # Requests that may take seconds to prepare have threads of their own, so that they hold up no other.
         self._for_large = anyio.CapacityLimiter(2)
@@ -51,9 +52,14 @@ class EngineClient:
         self._for_large_images = anyio.CapacityLimiter(1)  # each takes hundreds of megabytes
         self._preparing_scopes: set[anyio.CancelScope] = set()
 
-    def take_requests(self) -> None:
-        """Start to accept requests. The models are open, so one can be queued while the first still loads."""
+    def take_requests(self, for_default: bool = True) -> None:
+        """Start to accept requests. The models are open, so one can be queued while the first still loads.
+
+        While the default model downloads, only its own requests wait.
+        """
         self._takes_requests.set()
+        if for_default:
+            self._takes_default_requests.set()
 
     def close(self, state: DaemonState, refusal: RequestError) -> None:
         """Answer every request that is being prepared, and every later one, with `refusal`."""
@@ -61,7 +67,7 @@ class EngineClient:
         self._refusal = refusal
         for scope in self._preparing_scopes:
             scope.cancel()
-        self._takes_requests.set()
+        self.take_requests()
 
     @property
     def residence(self) -> Residence:
@@ -107,6 +113,8 @@ class EngineClient:
         return self._collector.metrics.render()
 
     async def _card(self, entry: ModelEntry) -> ModelCard:
+        if entry.source is self._registry.default.source and not self._takes_default_requests.is_set():
+            return ModelCard(entry.name, context=None, reads_images=False)  # it is downloading
         try:
             served_model = await self._registry.served_model_for(entry)
         except RequestError:
@@ -116,6 +124,9 @@ class EngineClient:
     async def _served_model_for(self, request: Request) -> ServedModel:
         await self._when_open()
         entry = self._registry.pick(request.model)
+        if entry.source is self._registry.default.source:
+            await self._takes_default_requests.wait()
+            await self._when_open()
         with anyio.CancelScope(shield=True):  # a hang-up must not leave a model half open
             served_model = await self._swapper.served_model_for(entry)
         request.defaults = entry.defaults

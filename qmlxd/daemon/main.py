@@ -23,6 +23,7 @@ from qmlxd.api.http.server import BACKLOG, serve
 from qmlxd.api.openai.responses.store import ResponseStore
 from qmlxd.api.ui.routes import Page
 from qmlxd.core.errors import RequestError, TransientError, UserError, one_line
+from qmlxd.core.request import Json
 from qmlxd.core.status import Status
 from qmlxd.daemon import sockets
 from qmlxd.daemon.admin.benchmark import BenchmarkCommands
@@ -35,12 +36,13 @@ from qmlxd.daemon.backend import EngineClient
 from qmlxd.daemon.cluster import Cluster, watch_cluster
 from qmlxd.daemon.models.loader import ModelLoader
 from qmlxd.daemon.models.loading import mlx_engine
-from qmlxd.daemon.models.registry import ModelRegistry
-from qmlxd.daemon.models.served_model import ServedModel
+from qmlxd.daemon.models.registry import ModelRegistry, ModelSource
 from qmlxd.daemon.models.swapper import ModelSwapper
-from qmlxd.daemon.tasks import TaskFailure, Tasks
+from qmlxd.daemon.tasks import Task, TaskFailure, Tasks
 from qmlxd.models.download import Download
 from qmlxd.models.heads import missing_head
+from qmlxd.models.locate import NotDownloadedError, locate_mtp
+from qmlxd.models.pulled import PulledModels
 from qmlxd.prompt.images.hash_cache import ImageHashCache
 from qmlxd.settings import paths
 from qmlxd.settings.settings import Settings
@@ -109,8 +111,9 @@ class _Daemon:
         self._loader = ModelLoader(
             tasks, self._folder, self._collector, ImageHashCache(paths.images_file()), make_engine
         )
-        self._registry = ModelRegistry(settings, self._loader)
+        self._registry = ModelRegistry(settings, self._loader, PulledModels(paths.pulled_dir()))
         self._swapper = ModelSwapper(self._loader, self._registry, settings.idle_unload)
+        self._swapping: Task | None = None
         self._download = Download()
         self._status_builder = StatusBuilder(
             settings,
@@ -147,6 +150,8 @@ class _Daemon:
             "cache": changes.cache,
             "models": models.list,
             "model": models.describe,
+            "read_pulled": models.read_pulled,
+            "use": models.use,
             "load": models.load,
             "unload": models.unload,
             "check": models.check,
@@ -171,6 +176,8 @@ class _Daemon:
         await tasks.ending.wait()
 
         await models.stop()
+        if self._swapping:
+            await self._swapping.stop()
         refusal = _refusal(tasks.failure)
         self._backend.close("failed" if tasks.failure else "stopping", refusal)
         self._swapper.close(refusal)
@@ -195,8 +202,9 @@ class _Daemon:
     async def _serve_models(self) -> None:
         """Load the default model, and then run the swapper. Fail only if it cannot load and no other opens."""
         settings = self._settings
+        await self._registry.read_pulled()
         try:
-            about = (await self._load_the_default()).describe()
+            about = await self._load_the_default()
         except Exception as error:
             default = self._registry.default.source
             if not any(source.served_model for source in self._registry.sources if source is not default):
@@ -208,47 +216,81 @@ class _Daemon:
         self._log_notices()
         host = f"[{settings.host}]" if ":" in settings.host else settings.host
         log.info("ready", url=f"http://{host}:{self._port}", **about)
-        await self._swapper.run()
+        self._start_swapping()
 
-    async def _load_the_default(self) -> ServedModel:
-        """Open every model, and load the default one.
+    def _start_swapping(self) -> None:
+        self._swapping = self._swapping or self._tasks.start("the engine", self._swapper.run)
 
-        Eviction is paused until all are open, or the first writes would take their trees for unused ones.
+    async def _load_the_default(self) -> Json:
+        """Open the configured models, and load the default one. Returns the fields of the `ready` log line.
+
+        Eviction is paused until each model has its tree, or the first writes would take those for unused ones.
         """
         registry = self._registry
+        default = registry.default.source
         self._loader.stores.pause_eviction()
         others = self._tasks.start("opening the models", self._open_the_others)
         try:
-            await run_in_thread(self._fetch_the_default)
-            served_model = await registry.open(registry.default.source)
+            if await self._must_download(default):
+                await self._serve_the_others(others)
+            await run_in_thread(self._fetch_the_default, default)
+            served_model = await registry.open(default)
         finally:
-            with anyio.move_on_after(_OPENING_SECONDS):
-                await others.ended.wait()
-            await self._reserve_missing_models_trees()
+            await self._wait_for(others)
+            if any(source.served_model for source in registry.sources):  # or the daemon is about to end
+                await self._reserve_trees()
         self._backend.take_requests()
-        await self._swapper.swap_in(served_model)
-        return served_model
+        if not self._swapping:
+            await self._swapper.swap_in(served_model)
+        elif self._loader.loaded or self._swapper.loading:  # that one stays until the default is wanted
+            return {}
+        else:
+            await self._swapper.load(served_model)
+        return served_model.describe()
 
-    async def _reserve_missing_models_trees(self) -> None:
-        """Keep the trees of the models that could not be opened, and resume eviction."""
-        sources = self._registry.sources
-        if not any(source.served_model for source in sources):  # the daemon is about to end
-            return
-        for source in sources:
+    async def _must_download(self, default: ModelSource) -> bool:
+        settings = default.settings
+        try:
+            await self._registry.locate(default)
+            if settings.mtp_model and settings.speculation == "auto":
+                await run_in_thread(locate_mtp, settings.mtp_model, False)
+        except NotDownloadedError:
+            return True
+        return False
+
+    async def _serve_the_others(self, others: Task) -> None:
+        """Take requests for the other models, and for any that is pulled meanwhile, while the default downloads."""
+        await self._wait_for(others)
+        await self._reserve_trees()
+        self._backend.take_requests(for_default=False)
+        self._start_swapping()
+
+    async def _wait_for(self, others: Task) -> None:
+        with anyio.move_on_after(_OPENING_SECONDS):
+            await others.ended.wait()
+
+    async def _reserve_trees(self) -> None:
+        """Keep the trees of the models that are not open, and resume eviction."""
+        for source in self._registry.sources:
             if not source.served_model:
                 await self._loader.stores.reserve_by_name(source.settings)
         await self._loader.stores.resume_eviction()
 
     async def _open_the_others(self) -> None:
+        """Open the configured models. A pulled one only keeps its tree until it is wanted."""
         for source in self._registry.sources:
-            if source is not self._registry.default.source:
+            if source is self._registry.default.source:
+                continue
+            if source.is_configured:
                 with suppress(Exception):  # it has been logged, and its requests will be told
                     await self._registry.open(source)
+            else:
+                await self._loader.stores.reserve_by_name(source.settings)
 
-    def _fetch_the_default(self) -> None:
+    def _fetch_the_default(self, default: ModelSource) -> None:
         """Download the default model and its MTP module, if need be. The daemon downloads nothing else."""
-        settings = self._registry.default.source.settings
-        model_folder = self._download.model(settings.model)
+        settings = default.settings
+        model_folder = default.folder or self._download.model(settings.model)
         if settings.mtp_model and settings.speculation == "auto":
             self._download.mtp_model(settings.mtp_model)
         elif settings.downloads_mtp:

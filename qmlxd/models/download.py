@@ -5,6 +5,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from qmlxd.core.status import DownloadStatus
+from qmlxd.models.hub import OnFetch
 from qmlxd.models.locate import NotDownloadedError, locate, locate_mtp
 from qmlxd.models.repair import complete_snapshot
 
@@ -23,12 +24,12 @@ class Download:
         with self._counting(name) as status:
             return locate(name, status=status)
 
-    def pull(self, name: str) -> Path:
+    def pull(self, name: str, on_fetch: OnFetch | None = None) -> Path:
         """Download a model, or whatever a copy on this disk lacks. Raises unless it is whole afterwards."""
         with self._counting(name) as status:
-            folder = locate(name, status=status)
+            folder = locate(name, status=status, on_fetch=on_fetch)
             if folder != Path(name):
-                complete_snapshot(name, folder, status)
+                complete_snapshot(name, folder, status, on_fetch)
         return folder
 
     def mtp_model(self, name: str) -> Path:

@@ -8,7 +8,7 @@ import re
 from pathlib import Path
 
 from qmlxd.core.errors import UserError
-from qmlxd.models.locate import locate_mtp, mtp_files
+from qmlxd.models.locate import has_vocabulary, locate_mtp, mtp_files, read_json
 
 _MODELS = ("Qwen3.5-4B", "Qwen3.5-9B", "Qwen3.6-27B", "Qwen3.6-35B-A3B", "Qwen3.8-27B")
 _HEADS = {model.lower(): f"mlx-community/{model}-MTP-4bit" for model in _MODELS}
@@ -37,6 +37,12 @@ def missing_head(model: str, folder: Path | None) -> str | None:
     if not head or locate_published_head(model) or (folder and _holds_a_head(folder)):
         return None
     return head
+
+
+def is_head(folder: Path) -> bool:
+    """Recognise a head, which is pulled like a model. One that names no architecture has no tokenizer."""
+    model_type = read_json(folder / "config.json").get("model_type")
+    return str(model_type).endswith("_mtp") if model_type else not has_vocabulary(folder)
 
 
 def _holds_a_head(folder: Path) -> bool:

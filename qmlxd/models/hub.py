@@ -40,18 +40,31 @@ _DRY_RUN_SECONDS = 60  # it also asks about each file
 _PART = ".qmlxd.incomplete"
 _ETAG = re.compile(r"[\w-]+")  # the server's word becomes a file's name
 _SHA256 = re.compile(r"[0-9a-f]{64}")
+OTHER_RUNTIMES = ["onnx/*", "openvino/*", "coreml/*"]  # their folders repeat the config and the tokenizer
+
+OnFetch = Callable[[list[Path]], None]  # is told of the cache's files before they are made, from any thread
 
 
-def fetch_snapshot(name: str, patterns: list[str], revision: str | None, status: DownloadStatus) -> Path:
+def fetch_snapshot(
+    name: str, patterns: list[str], revision: str | None, status: DownloadStatus, on_fetch: OnFetch | None = None
+) -> Path:
     """Download the matching files that are not on this disk, and count their bytes in `status`."""
-    listed = _with_deadline(
-        _DRY_RUN_SECONDS, lambda: snapshot_download(name, revision=revision, allow_patterns=patterns, dry_run=True)
-    )
+    chosen: dict[str, Any] = {"revision": revision, "allow_patterns": patterns, "ignore_patterns": OTHER_RUNTIMES}
+    listed = _with_deadline(_DRY_RUN_SECONDS, lambda: snapshot_download(name, dry_run=True, **chosen))
+    links = [repo_folder(name) / "snapshots" / file.commit_hash / file.filename for file in listed]
+    if on_fetch and (new_links := [link for link in links if not link.exists()]):
+        on_fetch(new_links)
     if missing := [file for file in listed if file.will_download]:
-        _Fetcher(name, status).fetch_all(missing)
-    folder = Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
+        _Fetcher(name, status, on_fetch).fetch_all(missing)
+    folder = Path(snapshot_download(name, **chosen))
     _remove_abandoned_parts(name)
     return folder
+
+
+def cached_names() -> list[str]:
+    """List the models that have a folder in the hub's cache, whole or not."""
+    folders = sorted(Path(constants.HF_HUB_CACHE).glob("models--*"))
+    return [folder.name.removeprefix("models--").replace("--", "/") for folder in folders]
 
 
 def listed_sizes(name: str, revision: str) -> dict[str, int]:
@@ -83,8 +96,9 @@ def fetched_bytes(name: str, etag: str | None) -> int:
 class _Fetcher:
     """Fetches several blobs at a time. Each thread writes only its own file's count."""
 
-    def __init__(self, name: str, status: DownloadStatus) -> None:
+    def __init__(self, name: str, status: DownloadStatus, on_fetch: OnFetch | None) -> None:
         self._name = name
+        self._on_fetch = on_fetch
         self._status = status
         self._done_bytes: dict[str, int] = {}
         self._stopped = threading.Event()
@@ -102,13 +116,17 @@ class _Fetcher:
         url = hf_hub_url(self._name, file.filename, revision=file.commit_hash)
         etag = get_hf_file_metadata(url, retry_on_errors=True).etag or ""
         size = file.file_size
-        if not (_ETAG.fullmatch(etag) and size and size <= constants.MAX_HTTP_DOWNLOAD_SIZE):
-            return  # the library fetches it, or says why not
+        if not _ETAG.fullmatch(etag):
+            return  # the library says what is wrong
         blob = _blobs_folder(self._name) / etag
+        part = blob.with_name(etag + _PART)
+        if self._on_fetch and not blob.exists():
+            self._on_fetch([blob, part])
+        if not (size and size <= constants.MAX_HTTP_DOWNLOAD_SIZE):
+            return  # the library fetches it
         blob.parent.mkdir(parents=True, exist_ok=True)
         with _lock(self._name, etag):
             if not blob.exists():
-                part = blob.with_name(etag + _PART)
                 was_resumed = part.exists()
                 self._append(url, part, file.filename, size)
                 if was_resumed and _is_damaged(part, etag):
@@ -175,8 +193,12 @@ def _remove_abandoned_parts(name: str) -> None:
             part.unlink()
 
 
+def repo_folder(name: str) -> Path:
+    return Path(constants.HF_HUB_CACHE, repo_folder_name(repo_id=name, repo_type="model"))
+
+
 def _blobs_folder(name: str) -> Path:
-    return Path(constants.HF_HUB_CACHE, repo_folder_name(repo_id=name, repo_type="model"), "blobs")
+    return repo_folder(name) / "blobs"
 
 
 def _lock(name: str, etag: str, timeout: float | None = None) -> AbstractContextManager[object]:

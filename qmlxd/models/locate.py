@@ -18,15 +18,17 @@ from huggingface_hub import (
 from qmlxd.core.errors import TransientError, UserError, one_line
 from qmlxd.core.request import Json
 from qmlxd.core.status import DownloadStatus
-from qmlxd.models.hub import fetch_snapshot
+from qmlxd.models.hub import OTHER_RUNTIMES, OnFetch, fetch_snapshot
 from qmlxd.util import volumes
 
 WEIGHT_FILES = "model*.safetensors"
 TABLE_FILES = "*.rows"  # mlx-vlm's copy of an n-gram table
 MODEL_PATTERNS = ["*.json", WEIGHT_FILES, "tokenizer.model", "*.tiktoken", "tiktoken.model", "*.txt", "*.jinja"]
-MODEL_PATTERNS += [TABLE_FILES]
+DENSE_FILES = "*_Dense/model.safetensors"  # an embedding model's last layers
+MODEL_PATTERNS += [TABLE_FILES, DENSE_FILES]
 MTP_PATTERNS = ["*mtp*.safetensors"]  # an MTP module's side file, in any subfolder
 _VOCABULARY_FILES = ["tokenizer.json", "tokenizer.model", "*.tiktoken", "tiktoken.model", "tekken.json", "merges.txt"]
+_VOCABULARY_FILES += ["vocab.txt"]
 _SHARD_NUMBER = re.compile(r"-\d+-of-(\d+)(?=\.safetensors$)")
 
 
@@ -34,7 +36,9 @@ class NotDownloadedError(TransientError):
     """A hub model that is not on this disk, or not all of it."""
 
 
-def locate(model: str, download: bool = True, status: DownloadStatus | None = None) -> Path:
+def locate(
+    model: str, download: bool = True, status: DownloadStatus | None = None, on_fetch: OnFetch | None = None
+) -> Path:
     """Return a model's folder: a local one, else the hub's copy on this disk, else a download counted in `status`.
 
     Only the download uses the network.
@@ -47,11 +51,22 @@ def locate(model: str, download: bool = True, status: DownloadStatus | None = No
     elif looks_like_a_path(model):
         raise UserError(f"the model folder {model} does not exist")
     else:
-        folder = _from_hub(model, model, MODEL_PATTERNS, _looks_whole, download, status)
+        folder = _from_hub(model, model, MODEL_PATTERNS, _looks_whole, download, status, on_fetch)
         problem = _missing_basics(folder)
     if problem:
         raise UserError(f"{model} is not an MLX model: it has no {problem}")
     return folder
+
+
+def locate_on_disk(model: str, pulled_to: str | None) -> Path:
+    """Find a model without the network. `pulled_to` is where `pull` left it, which may be under another HF_HOME."""
+    try:
+        return locate(model, download=False)
+    except NotDownloadedError as missing:
+        if pulled_to:
+            with suppress(UserError):
+                return locate(pulled_to, download=False)
+        raise missing
 
 
 def locate_mtp(name: str, download: bool = True, status: DownloadStatus | None = None) -> Path:
@@ -69,6 +84,11 @@ def looks_like_a_path(name: str) -> bool:
     return name.startswith(("/", ".", "~")) or name.count("/") > 1
 
 
+def is_hub_name(name: str) -> bool:
+    """Return whether `locate` would look for this name at the hub, and not in a folder."""
+    return not (looks_like_a_path(name) or os.path.exists(name))  # noqa: PTH110 - as above
+
+
 def _from_hub(
     name: str,
     subject: str,
@@ -76,17 +96,20 @@ def _from_hub(
     looks_whole: Callable[[Path], bool],
     download: bool,
     status: DownloadStatus | None,
+    on_fetch: OnFetch | None = None,
 ) -> Path:
     """Return a whole snapshot from this disk, or download one. A copy on disk may lack an MTP module's side file."""
     failure = f"{subject} is not on this disk and cannot be downloaded"
     with translate_hub_errors(name, failure), suppress(hub_errors.LocalEntryNotFoundError):
-        folder = Path(snapshot_download(name, allow_patterns=patterns, local_files_only=True))
+        folder = Path(
+            snapshot_download(name, allow_patterns=patterns, ignore_patterns=OTHER_RUNTIMES, local_files_only=True)
+        )
         if _has_listing(name) or looks_whole(folder):
             return folder
     if not download:
         raise NotDownloadedError(f"{subject} is not downloaded yet")
     with translate_hub_errors(name, failure):
-        return fetch_snapshot(name, patterns + MTP_PATTERNS, None, status or DownloadStatus(name))
+        return fetch_snapshot(name, patterns + MTP_PATTERNS, None, status or DownloadStatus(name), on_fetch)
 
 
 def _has_listing(name: str) -> bool:
@@ -96,6 +119,10 @@ def _has_listing(name: str) -> bool:
     except hub_errors.CachedRepoTreeNotFoundError:
         return False
     return True
+
+
+def weight_bytes(folder: Path) -> int:
+    return sum(file.stat().st_size for file in folder.glob(WEIGHT_FILES))
 
 
 def has_vocabulary(folder: Path) -> bool:

@@ -3,7 +3,7 @@
 import logging
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import NamedTuple
@@ -22,7 +22,7 @@ from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from qmlxd.core.errors import TransientError, UserError
 from qmlxd.core.request import Json
-from qmlxd.models.hub import fetched_bytes
+from qmlxd.models.hub import OTHER_RUNTIMES, fetched_bytes
 from qmlxd.models.locate import (
     MODEL_PATTERNS,
     MTP_PATTERNS,
@@ -34,6 +34,7 @@ from qmlxd.models.locate import (
 
 _HUB_SECONDS = 10
 _NOT_READ = ["*.safetensors", "*.safetensors.index.json", TABLE_FILES]
+_MODULE_CONFIGS = "[0-9]*_*/config.json"  # of sentence-transformers, such as 1_Pooling's
 
 
 class Preview(NamedTuple):
@@ -53,8 +54,11 @@ def preview(name: str) -> Iterator[Preview]:
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
     with translate_hub_errors(name, "the hub cannot be asked"):
         info = HfApi().model_info(name, files_metadata=True, timeout=_HUB_SECONDS)
-        patterns = MODEL_PATTERNS + MTP_PATTERNS
-        listed = [*filter_repo_objects(info.siblings or [], allow_patterns=patterns, key=lambda file: file.rfilename)]
+        by_name = {file.rfilename: file for file in info.siblings or []}
+        wanted = filter_repo_objects(
+            by_name, allow_patterns=MODEL_PATTERNS + MTP_PATTERNS, ignore_patterns=OTHER_RUNTIMES
+        )
+        listed = [by_name[file] for file in wanted]
         sizes = {file.rfilename: file.size or _size_at_hub(name, file.rfilename) for file in listed}
     weights = [size for file, size in sizes.items() if fnmatch(file, WEIGHT_FILES)]
     if "config.json" not in sizes:
@@ -69,10 +73,19 @@ def preview(name: str) -> Iterator[Preview]:
             fetched = {
                 file: hf_hub_download(name, file, revision=info.sha, cache_dir=scratch, etag_timeout=_HUB_SECONDS)
                 for file in filter_repo_objects(sizes, ignore_patterns=_NOT_READ)
-                if "/" not in file or "template" in file
+                if "/" not in file or "template" in file or fnmatch(file, _MODULE_CONFIGS)
             }
         config = Path(fetched["config.json"])
         yield Preview(Path(constants.HF_HUB_CACHE), sum(missing), sum(weights), read_json(config), config.parent)
+
+
+def spelled_as_at_hub(name: str) -> str:
+    """Return a name in the hub's own letter case, or as it is if the hub does not say."""
+    with suppress(UserError), translate_hub_errors(name, "the hub cannot be asked"):
+        own = HfApi().model_info(name, files_metadata=True, timeout=_HUB_SECONDS).id
+        if own.casefold() == name.casefold():  # or it has moved, and its old name still works
+            return own
+    return name
 
 
 def _missing_bytes(name: str, file: RepoSibling, size: int) -> int:

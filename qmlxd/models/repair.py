@@ -8,7 +8,7 @@ from huggingface_hub.utils import filter_repo_objects  # type: ignore[attr-defin
 
 from qmlxd.core.errors import TransientError, UserError
 from qmlxd.core.status import DownloadStatus
-from qmlxd.models.hub import discard, fetch_snapshot, listed_sizes
+from qmlxd.models.hub import OTHER_RUNTIMES, OnFetch, discard, fetch_snapshot, listed_sizes
 from qmlxd.models.locate import (
     MODEL_PATTERNS,
     MTP_PATTERNS,
@@ -17,26 +17,27 @@ from qmlxd.models.locate import (
     read_json,
     translate_hub_errors,
 )
+from qmlxd.models.task import task_of
 from qmlxd.models.text_files import has_template
 
 _MAX_HEADER_BYTES = 100_000_000  # as in the safetensors library
 
 
-def complete_snapshot(name: str, folder: Path, status: DownloadStatus) -> None:
+def complete_snapshot(name: str, folder: Path, status: DownloadStatus, on_fetch: OnFetch | None = None) -> None:
     """Fetch what a snapshot lacks of its own revision, and raise unless it is whole then.
 
-    If the hub lists no files in time, the shard index and the weights' headers decide, and a chat template is
-    required: only a listing can tell that a model is meant to have none.
+    If the hub lists no files in time, the shard index and the weights' headers decide, and a generating model
+    needs a chat template: only a listing can tell that a model is meant to have none.
     """
     try:
         with translate_hub_errors(name, "the hub cannot be asked"):
             sizes = listed_sizes(name, folder.name)
     except (UserError, TransientError) as error:
-        if not has_template(folder):
+        if task_of(folder) == "generate" and not has_template(folder):
             raise TransientError(f"{name} has no chat template on this disk, and {error}") from error
     else:
         with translate_hub_errors(name, f"{name} cannot be downloaded"):
-            _fetch_the_rest(name, folder, sizes, status)
+            _fetch_the_rest(name, folder, sizes, status, on_fetch)
     if missing := missing_shard(folder, trust_numbers=False):
         raise UserError(f"{name} is not whole: its index names {missing}, which the hub does not have")
     if (table := _table_file(folder)) and not (folder / table).is_file():
@@ -46,18 +47,21 @@ def complete_snapshot(name: str, folder: Path, status: DownloadStatus) -> None:
             raise UserError(f"{name} is not whole: {file.name} is cut short, and the hub gave no whole one")
 
 
-def _fetch_the_rest(name: str, folder: Path, sizes: dict[str, int], status: DownloadStatus) -> None:
+def _fetch_the_rest(
+    name: str, folder: Path, sizes: dict[str, int], status: DownloadStatus, on_fetch: OnFetch | None
+) -> None:
     """Download the missing files, and again the weight files that are cut short."""
     for file in folder.glob(WEIGHT_FILES):
         is_short = file.is_file() and file.stat().st_size < sizes.get(file.name, 0)
         if is_short and file.stat().st_size != _declared_size(file):  # or it is somebody's edit
             discard(name, file)
     try:
-        fetch_snapshot(name, MODEL_PATTERNS + MTP_PATTERNS, folder.name, status)
+        fetch_snapshot(name, MODEL_PATTERNS + MTP_PATTERNS, folder.name, status, on_fetch)
         if (table := _table_file(folder)) in sizes and not (folder / table).is_file():
-            fetch_snapshot(name, [table], folder.name, status)
+            fetch_snapshot(name, [table], folder.name, status, on_fetch)
     except (hub_errors.DryRunError, hub_errors.LocalEntryNotFoundError):  # only an MTP side file may be left out
-        if not all((folder / file).is_file() for file in filter_repo_objects(sizes, allow_patterns=MODEL_PATTERNS)):
+        needed = filter_repo_objects(sizes, allow_patterns=MODEL_PATTERNS, ignore_patterns=OTHER_RUNTIMES)
+        if not all((folder / file).is_file() for file in needed):
             raise
 
 

@@ -76,6 +76,11 @@ def hashes_file() -> Path:
     return history_file().with_name("weights.json")
 
 
+def pulled_dir() -> Path:
+    """Return the folder that records what `qmlxctl pull` has fetched."""
+    return history_file().with_name("pulled")
+
+
 def agent_dir(agent: str) -> Path:
     """Return the folder of the model metadata and settings that `launch` and `connect` write for an agent."""
     return history_file().with_name(agent)

@@ -12,6 +12,7 @@ from tests.support.holding import held_at, held_job
 
 SAYS = {"main": "Hello there.", "other": "Other speaking."}
 NAMES = ["main", "other", "qwen3.5-quiet", "short", "cut", "mute", "absent", "later"]
+PULLED = "some/where"  # once the test of `pull` has run on this daemon
 
 
 def loads(daemon):
@@ -84,7 +85,7 @@ def test_each_api_picks_by_name_and_says_who_answered(daemon):
     assert (
         (message.model, message.content[-1].text) == (response.model, response.output_text) == ("other", SAYS["other"])
     )
-    assert [card.id for card in cards] == NAMES
+    assert [card.id for card in cards if card.id != PULLED] == NAMES
 
 
 def test_any_other_name_gets_the_default_and_no_request_names_a_path_or_downloads(daemon, other_model, hub):
@@ -108,7 +109,7 @@ def test_a_model_that_cannot_load_fails_only_its_own_requests(daemon, name):
 
 def test_qmlxctl_lists_the_models_and_sets_a_client_up_for_one(daemon, other_model):
     listed = {each["name"]: each for each in report(daemon, "models")["models"]}
-    assert list(listed) == NAMES
+    assert [name for name in listed if name != PULLED] == NAMES
     assert (listed["other"]["context"], listed["other"]["fits"]) == (40_000, True)
     assert listed["other"]["weight_bytes"] == pytest.approx(
         (other_model / "model.safetensors").stat().st_size, rel=0.01

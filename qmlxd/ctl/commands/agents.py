@@ -20,7 +20,7 @@ ModelName = Annotated[str | None, typer.Option(metavar="NAME", help="One of `qml
 def _ready_for(name: str, model: str | None) -> configs.Target:
     """Wait for the daemon, warn of what will go wrong between it and this agent, and describe it."""
     outdated.warn_if_outdated()
-    report = wait.until_ready()
+    report = wait.until_ready(model)
     if model is not None or report.context is None:
         chosen = client.call("model", None, name=model)
         report = replace(

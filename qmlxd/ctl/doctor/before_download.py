@@ -11,14 +11,16 @@ from msgspec.structs import replace
 from qmlxd.core.errors import UserError
 from qmlxd.core.request import Json
 from qmlxd.core.units import format_bytes
-from qmlxd.ctl.doctor import Finding, fit, tool_calls
+from qmlxd.ctl.doctor import Finding, fit, pooling, tool_calls
 from qmlxd.ctl.doctor.probe import NotKnownError, cannot_load, judge
 from qmlxd.engine.memory.plan import make_plan
 from qmlxd.engine.memory.sizes import ModelDims
+from qmlxd.models.heads import is_head
 from qmlxd.models.libraries import find_library
-from qmlxd.models.locate import NotDownloadedError, has_vocabulary, locate, read_json
+from qmlxd.models.locate import NotDownloadedError, locate, read_json
 from qmlxd.models.ngram_table import ngram_table_bytes
 from qmlxd.models.preview import Preview, preview
+from qmlxd.models.task import task_of
 from qmlxd.settings.settings import Settings
 from qmlxd.util import volumes
 
@@ -27,6 +29,9 @@ _ANY_CHUNK = 2048  # the context does not depend on it
 
 def examine(download: Preview, chosen: Settings, config: str | None) -> list[Finding]:
     """Check whether a model fits and calls tools. Raises UserError, in one line, only if it is sure not to load."""
+    task = task_of(download.small_files, chosen.model)
+    if task != "generate":
+        return [pooling.verdict(download.small_files, task, chosen.model, download.weight_bytes)]
     _require_library(download.config, chosen.model)
     try:
         answer = judge("estimate", download.small_files, chosen, config)
@@ -45,7 +50,7 @@ def problems_before_pull(source: str, configured: Settings, config: str | None) 
             download = stack.enter_context(preview(source))
         except UserError:
             return []  # the download will say what is wrong with the hub or the name
-        if _is_mtp_module(download.small_files):
+        if is_head(download.small_files):
             return []
         try:
             findings = examine(download, chosen, config)
@@ -58,9 +63,13 @@ def problems_before_pull(source: str, configured: Settings, config: str | None) 
 
 def _problems_on_disk(folder: Path, chosen: Settings, config: str | None) -> list[str]:
     """List the problems of a model whose weights are here already, so that there is no download to spare."""
-    if _is_mtp_module(folder):
+    if is_head(folder):
         return []
+    task = task_of(folder)
     try:
+        if task != "generate":
+            pooling.max_length(folder, task, chosen.model)
+            return []
         _require_library(read_json(folder / "config.json"), chosen.model)
         tools = tool_calls.of_probe(chosen.model, judge("format", folder, chosen, config))
     except NotKnownError as error:
@@ -75,12 +84,6 @@ def _require_library(model_config: Json, model: str) -> None:
         find_library(model_config)
     except UserError as error:
         raise cannot_load(model, error) from error
-
-
-def _is_mtp_module(folder: Path) -> bool:
-    """Recognise a prediction head, which is pulled like a model. One that names no architecture has no tokenizer."""
-    model_type = read_json(folder / "config.json").get("model_type")
-    return str(model_type).endswith("_mtp") if model_type else not has_vocabulary(folder)
 
 
 def _estimated_fit(download: Preview, chosen: Settings, estimate: Json) -> Finding:
@@ -98,7 +101,7 @@ def _estimated_fit(download: Preview, chosen: Settings, estimate: Json) -> Findi
     return fit.verdict(subject, plan.peak_bytes, plan.working_set, plan.context)
 
 
-def room_for(download: Preview) -> Finding:
+def room_for(download: Preview, downloader: str = "the first start") -> Finding:
     """Check that the disk has room for what is still missing."""
     move = "Free some room, or set HF_HOME to a folder on another disk."
     try:
@@ -107,7 +110,7 @@ def room_for(download: Preview) -> Finding:
     except (UserError, OSError) as error:
         return Finding("download", "fail", str(error), move)
     size = format_bytes(download.missing_bytes)
-    detail = f"the first start downloads {size} into {download.folder}, where {format_bytes(free)} are free"
+    detail = f"{downloader} downloads {size} into {download.folder}, where {format_bytes(free)} are free"
     if download.missing_bytes > free:
         return Finding("download", "fail", f"{detail}: too little", move)
     return Finding("download", "ok", detail)

@@ -18,6 +18,7 @@ from qmlxd.ctl.doctor import Finding
 from qmlxd.ctl.launchd import diagnose, installed, launchctl, outdated
 from qmlxd.ctl.launchd.installed import Installed
 from qmlxd.ctl.launchd.launchctl import LaunchdJob
+from qmlxd.ctl.models.setup import Setup
 from qmlxd.settings import paths, settings
 from qmlxd.settings.settings import Settings
 from qmlxd.util import volumes
@@ -56,6 +57,16 @@ def examine(status: Status | None, restore: bool) -> Iterator[Finding]:
     yield from model_checks.examine(chosen, config, status, restore)
     yield from model_checks.examine_other_models(chosen, config, status)
     yield from head_checks.examine(chosen, status)
+
+
+def examine_model(name: str, restore: bool) -> list[Finding]:
+    """Check one model: a served name, a folder or any hub model."""
+    setup = Setup.find()
+    _, chosen = setup.resolve(name)
+
+    from qmlxd.ctl.doctor import model_checks  # as above
+
+    return model_checks.examine_named(chosen, setup.config, setup.pulled_to(chosen.model), restore)
 
 
 def examine_other_version(error: UserError) -> Iterator[Finding]:

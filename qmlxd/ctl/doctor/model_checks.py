@@ -9,10 +9,13 @@ from qmlxd.core.errors import TransientError, UserError
 from qmlxd.core.request import Json
 from qmlxd.core.status import ClusterStatus, MemoryPlanStatus, Status
 from qmlxd.ctl import client
-from qmlxd.ctl.doctor import Finding, before_download, fit, tool_calls
+from qmlxd.ctl.doctor import Finding, before_download, fit, pooling, tool_calls
 from qmlxd.ctl.doctor.probe import NotKnownError, inspect, unless_refused
-from qmlxd.models.locate import NotDownloadedError, locate, locate_mtp
+from qmlxd.models.heads import is_head
+from qmlxd.models.locate import NotDownloadedError, locate, locate_mtp, locate_on_disk, weight_bytes
+from qmlxd.models.names import PoolingModelError
 from qmlxd.models.preview import preview
+from qmlxd.models.task import task_of
 from qmlxd.settings.settings import Settings
 
 _ANOTHER = "Mend that, or set `model` to another folder or hub name."
@@ -75,6 +78,12 @@ def examine_other_models(chosen: Settings, config: str | None, status: Status | 
     for name in reversed(others.values()):
         settings = by_name[name]
         try:
+            folder = locate(settings.model, download=False)
+            if (task := task_of(folder)) != "generate":
+                yield pooling.verdict(folder, task, settings.model, weight_bytes(folder))._replace(
+                    check=f"model {name}"
+                )
+                continue
             plan = _plan(settings, config)
             if name in known and known[name].error:
                 raise UserError(known[name].error)
@@ -91,9 +100,42 @@ def examine_other_models(chosen: Settings, config: str | None, status: Status | 
         yield finding._replace(check=f"model {name}", status="ok" if finding.status == "ok" else "warn")
 
 
+def examine_named(chosen: Settings, config: str | None, pulled_to: str | None, restore: bool) -> list[Finding]:
+    """Check one model as if this Mac served it alone, whether or not it is downloaded."""
+    model = chosen.model
+    chosen = replace(chosen, cluster=None)
+    try:
+        try:
+            folder = locate_on_disk(model, pulled_to)
+        except NotDownloadedError:
+            with preview(model) as download:
+                room = before_download.room_for(download, "`qmlxctl pull`")
+                if is_head(download.small_files):
+                    return [_only_a_head(model), room]
+                return [*before_download.examine(download, chosen, config), room]
+        if is_head(folder):
+            return [_only_a_head(model)]
+        if (task := task_of(folder)) != "generate":
+            return [pooling.verdict(folder, task, model, weight_bytes(folder))]
+        located = replace(chosen, model=str(folder.absolute()))
+        plan = unless_refused(inspect("plan", located, config), model)
+    except (TransientError, NotKnownError) as error:
+        return [fit.not_known(model, error)]
+    except UserError as error:
+        return [Finding("model", "fail", str(error), "Choose another; `qmlxctl models --recommended` lists some.")]
+    findings = [_fit(msgspec.convert(plan, MemoryPlanStatus), model), tool_calls.of_probe(model, plan)]
+    return [*findings, _images(plan["why_no_images"]), *_restore(located, config, None, restore)]
+
+
+def _only_a_head(name: str) -> Finding:
+    return Finding("model", "skip", f"{name} is a prediction head, and not a model", "Check the model that it is for.")
+
+
 def _plan(chosen: Settings, config: str | None) -> Json:
     """Open a model on this disk. Raises UserError if it is not there, or cannot be loaded."""
-    locate(chosen.model, download=False)
+    task = task_of(locate(chosen.model, download=False))
+    if task != "generate":
+        raise PoolingModelError(chosen.model, task)
     return unless_refused(inspect("plan", chosen, config), chosen.model)
 
 

@@ -16,7 +16,7 @@ from qmlxd.daemon.models.swapper import ModelSwapper
 
 
 class ModelCommands:
-    """Handles `models`, `load`, `unload` and doctor's restore check."""
+    """Handles `models`, `load`, `unload`, `use`, the ends of `pull` and `rm`, and doctor's restore check."""
 
     def __init__(
         self, registry: ModelRegistry, loader: ModelLoader, swapper: ModelSwapper, status_builder: StatusBuilder
@@ -28,11 +28,34 @@ class ModelCommands:
 
     def list(self) -> Json:
         """Describe every served name. A model that could not be opened is tried again."""
+        self.read_pulled()
         entries = self._registry.entries.values()
         for entry in entries:
             with suppress(RequestError):
                 self._served_model(entry)
         return {"models": [self._status_builder.model(entry) for entry in entries]}
+
+    def read_pulled(self, model: str | None = None) -> Json:
+        """Serve the models that are pulled now, and stop serving those that are not.
+
+        `model` is opened, so that its first request need not wait for its weights to be hashed.
+        Returns the model of each name that the daemon would serve without any pull.
+        """
+        for source in from_thread.run(self._registry.read_pulled):
+            from_thread.run(self._swapper.remove, source)
+        if entry := self._registry.find(model):
+            with suppress(RequestError):
+                self._served_model(entry)
+        entries = [self._registry.default, *self._registry.configured.values()]
+        return {"configured": {entry.name: entry.source.settings.model for entry in entries}}
+
+    def use(self, name: str) -> Json:
+        """Make a served model the default until the daemon ends. It is loaded by its first request."""
+        self.read_pulled()
+        entry = self._registry.named(name)
+        self._served_model(entry)
+        from_thread.run_sync(self._registry.make_default, entry)
+        return {}
 
     def describe(self, name: str | None) -> ModelStatus:
         """Return all that an agent's set-up needs to know of a model. No weights are loaded."""

@@ -39,7 +39,7 @@ class StatusBuilder:
             pid=os.getpid(),
             service=self.launchd,
             busy=self.loader.heartbeat.busy or bool(activity.queue or self.swapper.loading),
-            model=settings.model_name,
+            model=self.registry.default.name,
             host=settings.host,
             port=self.port,
             api_key=bool(settings.api_key),
@@ -68,6 +68,8 @@ class StatusBuilder:
     def model(self, entry: ModelEntry) -> ModelStatus:
         source = entry.source
         status = ModelStatus(entry.name, source.settings.model, entry is self.registry.default, self._state_of(entry))
+        status.task = source.task
+        status.resident = source.settings.resident
         if source.error:
             status.error = one_line(source.error)
         if served_model := source.served_model:

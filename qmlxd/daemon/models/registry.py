@@ -1,20 +1,27 @@
 """Maps the names that a request may ask for to models. It runs on the event loop; any thread may read it.
 
-A request only ever picks one of these names, so it can neither name a path nor cause a download.
+The names are the config's, and those that `qmlxctl pull` has recorded. A request only ever picks one of them, so it can
+neither name a path nor cause a download.
 """
 
 from collections.abc import Hashable
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import anyio
 import structlog
+from msgspec.structs import replace
 
 from qmlxd.core.errors import RequestError, UserError, one_line
+from qmlxd.core.pooling import ModelTask
 from qmlxd.core.request import Defaults, Sampling
 from qmlxd.daemon.models.loader import ModelLoader
 from qmlxd.daemon.models.served_model import ServedModel
-from qmlxd.models.locate import NotDownloadedError, locate
-from qmlxd.settings.settings import Settings
+from qmlxd.models.locate import NotDownloadedError, locate_on_disk
+from qmlxd.models.names import PoolingModelError, match_name
+from qmlxd.models.pulled import PulledModels
+from qmlxd.models.task import task_of
+from qmlxd.settings.settings import Settings, Table
 from qmlxd.util.threads import run_in_thread
 
 log = structlog.get_logger()
@@ -28,6 +35,10 @@ class ModelSource:
     served_model: ServedModel | None = None
     error: Exception | None = None  # why it could not be opened or loaded at the last try
     opening: anyio.Lock = field(default_factory=anyio.Lock)
+    folder: Path | None = None  # where `locate` last found it
+    task: ModelTask | None = None  # known with the folder
+    is_configured: bool = True  # or it is only pulled, and is not opened until it is wanted
+    is_removed: bool = False  # by `qmlxctl rm`; a request may still hold its entry
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,10 +51,17 @@ class ModelEntry:
 
 
 class ModelRegistry:
-    """Holds the configured names, and opens each model when it is first needed."""
+    """Holds the served names, and opens each model when it is first needed.
 
-    def __init__(self, settings: Settings, loader: ModelLoader) -> None:
+    `entries` and `sources` are replaced whole and never changed, so that other threads can walk them.
+    """
+
+    def __init__(self, settings: Settings, loader: ModelLoader, pulled: PulledModels) -> None:
+        self._settings = settings
         self._loader = loader
+        self._pulled = pulled
+        self._pulled_folders: dict[str, str | None] = {}
+        self._reading = anyio.Lock()
         sources: dict[Hashable, ModelSource] = {}
         self.entries: dict[str, ModelEntry] = {}
         for name, chosen in settings.by_name().items():
@@ -51,14 +69,61 @@ class ModelRegistry:
             self.entries[name] = ModelEntry(name, source, _defaults_of(chosen))
         self.sources = list(sources.values())
         self.default = self.entries[settings.model_name]
+        self.configured = self.entries
+
+    async def read_pulled(self) -> list[ModelSource]:
+        """Serve the models that are pulled now. Returns the sources that have lost their name, for `drop`."""
+        if self._settings.cluster:  # it serves one model
+            return []
+        async with self._reading:
+            records = await run_in_thread(self._pulled.read)
+            for file in records.damaged:
+                log.warning("a pulled model's record is damaged; pull that model again", file=str(file))
+            self._pulled_folders = {model.name: model.folder for model in records.models if model.is_served}
+            pulled = {name: self._pulled_entry(name) for name in self._pulled_folders if name not in self.configured}
+            self.entries = {self.default.name: self.default} | self.configured | pulled
+        in_use = {entry.source for entry in self.entries.values()}
+        unnamed = [source for source in self.sources if source not in in_use and not source.is_removed]
+        for source in unnamed:
+            source.is_removed = True
+        return unnamed
+
+    def _pulled_entry(self, name: str) -> ModelEntry:
+        """Make the entry that a table with only `model` would. It shares the weights of a name that has them."""
+        if name in self.entries:
+            return self.entries[name]
+        chosen = replace(self._settings, models=(Table(name, {"model": name}),)).by_name()[name]
+        source = next((each for each in self.sources if each.settings.model == name and not each.is_removed), None)
+        if not source:
+            source = ModelSource(chosen, is_configured=False)
+            self.sources = [*self.sources, source]
+        return ModelEntry(name, source, _defaults_of(source.settings if source.settings.resident else chosen))
+
+    def drop(self, source: ModelSource) -> None:
+        """Forget a source that has no name and no open model."""
+        self.sources = [each for each in self.sources if each is not source]
+
+    def make_default(self, entry: ModelEntry) -> None:
+        """Give `entry` the requests that name no model. A last default that was pulled can be removed from now on."""
+        last = self.default.name
+        if last in self._pulled_folders and all(table.name != last for table in self._settings.models):
+            self.configured = {name: each for name, each in self.configured.items() if name != last}
+        self.default = entry
+        self.entries = {entry.name: entry} | self.entries
+
+    def find(self, name: object) -> ModelEntry | None:
+        """Return the entry of a name, in any letter case. An exact match wins."""
+        entries = self.entries
+        found = match_name(name, entries) if isinstance(name, str) else None
+        return entries[found] if found else None
 
     def pick(self, name: object) -> ModelEntry:
         """Return the entry for a request's `model`. Anything that is not a known name means the default."""
-        return self.entries.get(name, self.default) if isinstance(name, str) else self.default
+        return self.find(name) or self.default
 
     def named(self, name: str | None) -> ModelEntry:
         """Return the entry for a name that the operator typed. An unknown name raises."""
-        if name is not None and name not in self.entries:
+        if name is not None and not self.find(name):
             raise UserError(f"no model is named {name!r}; the daemon serves {', '.join(self.entries)}")
         return self.pick(name)
 
@@ -72,17 +137,30 @@ class ModelRegistry:
         except Exception as error:
             raise refusal(entry.name, error) from error
 
+    async def locate(self, source: ModelSource) -> Path:
+        """Find a model's folder and its task. Raises UserError if it is not on this disk."""
+        model = source.settings.model
+        if source.is_removed:
+            raise NotDownloadedError(f"{model} has been removed")
+        folder = await run_in_thread(locate_on_disk, model, self._pulled_folders.get(model))
+        source.task = await run_in_thread(task_of, folder)
+        source.folder = folder
+        return folder
+
     async def open(self, source: ModelSource) -> ServedModel:
-        """Open a model unless it is open, and record any failure. It never downloads."""
+        """Open a generating model unless it is open, and record any failure. It never downloads."""
         async with source.opening:
             if not source.served_model:
                 try:
-                    folder = await run_in_thread(locate, source.settings.model, False)
-                    source.served_model = await self._loader.open(folder, source.settings)
+                    folder = await self.locate(source)
+                    if source.task == "generate":
+                        source.served_model = await self._loader.open(folder, source.settings)
                 except Exception as error:
                     self.record_failure(source, error)
                     raise
                 source.error = None
+                if not source.served_model:
+                    raise PoolingModelError(source.settings.model, str(source.task))
                 self._warn_if_not_packed(source, source.served_model)
             return source.served_model
 
@@ -95,7 +173,8 @@ class ModelRegistry:
     def record_failure(self, source: ModelSource, error: Exception) -> None:
         """Keep a model's error for `status`, and log it unless it repeats the last one."""
         is_known = source.error is not None and one_line(source.error) == one_line(error)
-        ends_the_daemon = len(self.sources) == 1 and not source.served_model  # and its exit says why
+        is_alone = [each for each in self.sources if each.is_configured] == [source]
+        ends_the_daemon = is_alone and not source.served_model  # and its exit says why
         if not (is_known or ends_the_daemon):
             log.warning("a model cannot be served", model=source.settings.model, error=one_line(error))
         source.error = error.with_traceback(None)  # its frames may hold a model
@@ -106,6 +185,8 @@ def refusal(name: str, error: Exception) -> RequestError:
     if isinstance(error, NotDownloadedError):
         message = f"the model {name!r} is not downloaded; the daemon's owner can run `qmlxctl pull {name}`"
         return RequestError(message, status=404, code="model_not_found", param="model")
+    if isinstance(error, PoolingModelError):
+        return RequestError(str(error), code="model_not_supported", param="model")
     return RequestError(f"the model {name!r} cannot be loaded: {one_line(error)}", status=500, code="model_failed")
 
 

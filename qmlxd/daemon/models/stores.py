@@ -42,7 +42,7 @@ class Stores:
         self._collector = collector
         self._writers: dict[Store, Task] = {}
         self._users: set[ServedModel] = set()
-        self._reserved: dict[str, Store] = {}  # for configured models that are not open
+        self._reserved: dict[str, Store] = {}  # for served names whose models are not open
         self._num_expected = 0
         self._lock = anyio.Lock()  # or a store could be closed between its opening and its assignment to a model
         self._is_eviction_paused = False
@@ -72,7 +72,7 @@ class Stores:
             self._num_expected -= 1
 
     async def reserve_by_name(self, settings: Settings) -> None:
-        """Keep the newest tree made under this name, for a model that cannot be opened: its disk may be unplugged."""
+        """Keep the newest tree made under this name, for a model that is not open: its disk may be unplugged."""
         wanted = (FORMAT, settings.model, settings.kv_precision)
         async with self._assigning():
             if any(served_model.settings.model == settings.model for served_model in self._users):
@@ -82,6 +82,10 @@ class Stores:
                 if info and (info.format, info.model, info.precision) == wanted:
                     self._reserved[settings.model] = await self._store_of(tree, info, settings, None)
                     return
+
+    async def unreserve(self, settings: Settings) -> None:
+        async with self._assigning():
+            self._reserved.pop(settings.model, None)
 
     async def assign_by_weights(self, served_model: ServedModel) -> None:
         """Give a newly opened model the newest tree of its weights, if any. Only a load shows whether it can serve."""

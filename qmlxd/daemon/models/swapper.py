@@ -12,7 +12,7 @@ from qmlxd.core.errors import RequestError, UserError, one_line
 from qmlxd.core.units import format_duration
 from qmlxd.daemon.models import swap_policy
 from qmlxd.daemon.models.loader import FilesChangedError, ModelLoader
-from qmlxd.daemon.models.registry import ModelEntry, ModelRegistry, refusal
+from qmlxd.daemon.models.registry import ModelEntry, ModelRegistry, ModelSource, refusal
 from qmlxd.daemon.models.served_model import ServedModel
 from qmlxd.engine.protocol import EngineLostError
 
@@ -22,7 +22,7 @@ _MAX_SLEEP_SECONDS = 60
 
 @dataclass
 class _PendingCommand:
-    """A load or an unload that the operator waits for."""
+    """A load, an unload or a removal that the operator waits for."""
 
     since: float = field(default_factory=time.monotonic)
     over: anyio.Event = field(default_factory=anyio.Event)
@@ -62,6 +62,7 @@ class ModelSwapper:
         self._woken = anyio.Event()
         self._pending_loads: dict[ServedModel, _PendingCommand] = {}
         self._pending_unload: _PendingCommand | None = None
+        self._pending_removals: dict[ModelSource, _PendingCommand] = {}
         self._unloaded_at: dict[ServedModel, float] = {}
         self._backoffs: dict[ServedModel, _Backoff] = {}
         self._loaded_at = 0.0
@@ -83,6 +84,8 @@ class ModelSwapper:
 
     async def load(self, served_model: ServedModel) -> None:
         """Load a model in its turn, as a job would, but with no backoff."""
+        if served_model not in self._loader.served_models:
+            raise UserError(f"{served_model.settings.model} has just been changed or removed")
         pending = self._pending_loads.setdefault(served_model, _PendingCommand())
         self.wake()
         await pending.wait()
@@ -93,9 +96,19 @@ class ModelSwapper:
         self.wake()
         await pending.wait()
 
+    async def remove(self, source: ModelSource) -> None:
+        """End the requests of a model that has lost its name, unload it, and close its store."""
+        async with source.opening:  # so that an open that has begun is over
+            if source.served_model:
+                source.served_model.jobs.close(_removed(source))
+        pending = self._pending_removals.setdefault(source, _PendingCommand())
+        self.wake()
+        await pending.wait()
+
     def close(self, reason: RequestError) -> None:
         """Fail the operator's pending commands. Call it after cancelling `run`."""
-        for pending in filter(None, [*self._pending_loads.values(), self._pending_unload]):
+        commands = [*self._pending_loads.values(), *self._pending_removals.values(), self._pending_unload]
+        for pending in filter(None, commands):
             pending.end(reason)
 
     async def swap_in(self, served_model: ServedModel) -> None:
@@ -117,6 +130,7 @@ class ModelSwapper:
         """Follow the policy until cancelled."""
         while True:
             self._woken = anyio.Event()
+            await self._drop_removed()
             await self._drop_if_changed()
             await self._refuse_failed_models()
             self._finish_pending_commands()
@@ -129,6 +143,18 @@ class ModelSwapper:
                 case swap_policy.Wait(seconds):
                     with anyio.move_on_after(min(max(seconds, _MIN_SLEEP_SECONDS), _MAX_SLEEP_SECONDS)):
                         await self._woken.wait()
+
+    async def _drop_removed(self) -> None:
+        for source in list(self._pending_removals):
+            if served_model := source.served_model:
+                if served_model is self._loader.loaded:
+                    await self._swap_out()
+                await self._forget(served_model, _removed(source))
+                if pending := self._pending_loads.pop(served_model, None):
+                    pending.end(_removed(source))
+            await self._loader.stores.unreserve(source.settings)
+            self._registry.drop(source)
+            self._pending_removals.pop(source).end()
 
     async def _drop_if_changed(self) -> None:
         """Unload a model whose files have changed. Its requests get a 503, and the next one opens it anew."""
@@ -212,10 +238,7 @@ class ModelSwapper:
         """End the requests of a model that could not be loaded."""
         source = self._registry.source_of(served_model)
         if isinstance(error, FilesChangedError):
-            source.served_model = None
-            self._unloaded_at.pop(served_model, None)
-            self._backoffs.pop(served_model, None)
-            await self._loader.forget(served_model, _try_again(error))
+            await self._forget(served_model, _try_again(error))
         else:
             if not isinstance(error, BackoffError):  # its cause has been noted
                 self._registry.record_failure(source, error)
@@ -223,9 +246,21 @@ class ModelSwapper:
         if pending := self._pending_loads.pop(served_model, None):
             pending.end(error)
 
+    async def _forget(self, served_model: ServedModel, reason: RequestError) -> None:
+        """Close a model that is not in memory."""
+        self._registry.source_of(served_model).served_model = None
+        self._unloaded_at.pop(served_model, None)
+        self._backoffs.pop(served_model, None)
+        await self._loader.forget(served_model, reason)
+
 
 def _has_changed(served_model: ServedModel) -> bool:
     return served_model.engine is not None and served_model.engine.files_changed()
+
+
+def _removed(source: ModelSource) -> RequestError:
+    message = f"the model {source.settings.model!r} has been removed"
+    return RequestError(message, status=404, code="model_not_found", param="model")
 
 
 def _try_again(error: FilesChangedError) -> RequestError:

@@ -1,0 +1,94 @@
+"""Downloads a model, records it, and has the running daemon serve it."""
+
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+from huggingface_hub.utils.tqdm import disable_progress_bars
+from msgspec.structs import replace
+
+from qmlxd.core.errors import UserError
+from qmlxd.core.request import Json
+from qmlxd.ctl import client
+from qmlxd.ctl.doctor.before_download import problems_before_pull
+from qmlxd.ctl.models.setup import Setup
+from qmlxd.ctl.output import note, warn
+from qmlxd.ctl.progress import watching
+from qmlxd.models import hub
+from qmlxd.models.download import Download
+from qmlxd.models.heads import is_head, missing_head, published_head
+from qmlxd.models.locate import is_hub_name, locate
+from qmlxd.models.names import match_name
+from qmlxd.models.preview import spelled_as_at_hub
+from qmlxd.models.pulled import BeingPulledError
+from qmlxd.models.task import task_of
+from qmlxd.settings.settings import Settings
+
+
+def pull(setup: Setup, typed: str, force: bool) -> Json:
+    """Returns the report of `qmlxctl pull`. A model that was on this disk already is served all the same."""
+    disable_progress_bars()
+    name, chosen = setup.resolve(typed)
+    configured = {each.model for each in setup.settings.by_name().values()}
+    running = {each.model for each in setup.status.models} if setup.status else set()
+    if is_hub_name(name) and name == chosen.model and name not in {*configured, *running, setup.settings.mtp_model}:
+        name = match_name(name, hub.cached_names()) or spelled_as_at_hub(name)
+        chosen = replace(chosen, model=name)
+    model = chosen.model
+    is_named_head = model in (setup.settings.mtp_model, published_head(model))
+    if not (force or is_named_head):
+        for problem in problems_before_pull(model, setup.settings, setup.config):
+            warn(problem)
+    folder = _download(setup, model, is_named_head)
+    head = is_named_head or is_head(folder)
+    task = None if head else task_of(folder)
+    lacking = _pull_or_name_head(setup, chosen, folder) if task == "generate" else None
+    is_served_by_name = is_hub_name(model) and not head and not (setup.status or setup.settings).cluster
+    return {
+        "name": name,
+        "model": model,
+        "folder": str(folder),
+        "configured": model in configured | running or is_served_by_name,  # that is, a request can name it
+        "is_head": head,
+        "missing_head": lacking,
+        "task": task,
+        "running": _tell_the_daemon(name),
+    }
+
+
+def _download(setup: Setup, model: str, is_named_head: bool) -> Path:
+    """Fetch a hub model, and record each file that is made. A folder is only checked: it stays the user's."""
+    if not is_hub_name(model):
+        return locate(model)
+    download = Download()
+    with ExitStack() as stack:
+        try:
+            record = stack.enter_context(setup.pulled.editing(model, wait=False))
+        except BeingPulledError as error:
+            note(f"Waiting, because {error}...")
+            record = stack.enter_context(setup.pulled.editing(model, wait=True))
+        with watching(lambda: download.latest):
+            folder = download.pull(model, record.add_files)
+        record.model.name = model
+        record.set_folder(folder, is_named_head or is_head(folder))
+    return folder
+
+
+def _pull_or_name_head(setup: Setup, chosen: Settings, folder: Path) -> str | None:
+    """Download the default model's prediction head. Returns the published head that a model still lacks."""
+    head = missing_head(chosen.model, folder) if chosen.looks_for_mtp else None
+    if not (head and chosen.downloads_mtp):
+        return head
+    try:
+        _download(setup, head, is_named_head=True)
+    except UserError as error:
+        warn(str(error))
+        return head
+    return None
+
+
+def _tell_the_daemon(name: str) -> bool:
+    """Return whether one runs. It may have started or stopped since the download began."""
+    with suppress(client.NotRunningError):
+        client.call("read_pulled", None, model=name)
+        return True
+    return False

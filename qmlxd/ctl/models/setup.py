@@ -1,0 +1,79 @@
+"""Finds the daemon, service, settings and pulled models that a command is about, and resolves a typed name."""
+
+import os
+import re
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from qmlxd.core.status import Status
+from qmlxd.ctl import client
+from qmlxd.ctl.launchd import installed
+from qmlxd.ctl.launchd.installed import Installed
+from qmlxd.models.names import match_name
+from qmlxd.models.pulled import PulledModels
+from qmlxd.settings import paths
+from qmlxd.settings.settings import Settings, Table
+
+_HUB_ADDRESS = re.compile(r"(?:https?://)?(?:huggingface|hf)\.co/([^/]+/[^/?#]+)(?:/|/tree/main/?)?")
+
+
+@dataclass(frozen=True)
+class Setup:
+    status: Status | None  # of the running daemon
+    service: Installed | None  # unless the running daemon is not the service
+    config: str | None  # the config file, if one is named
+    settings: Settings
+    pulled: PulledModels
+
+    @classmethod
+    def find(cls) -> "Setup":
+        """Call this before the hub's library is imported: it sets the service's variables, which that reads once."""
+        status = client.status_if_running()
+        service = installed.here() if not status or status.service else None
+        if service:
+            service.apply_hub_variables(os.environ)
+        with installed.folders_of(service):
+            pulled = PulledModels(paths.pulled_dir())
+        if service and not client.options.config:
+            with installed.folders_of(service):
+                settings = service.settings()
+            return cls(status, service, service.named_config(), settings, pulled)
+        return cls(status, service, client.options.config, client.configured(), pulled)
+
+    def served(self) -> dict[str, Settings]:
+        """Return the settings of each name that the next start would serve, the default first."""
+        served = self.settings.by_name()
+        if not self.settings.cluster:
+            for model in self.pulled.served():
+                served.setdefault(model.name, self._as_a_table(model.name))
+        return served
+
+    def resolve(self, typed: str) -> tuple[str, Settings]:
+        """Return a name as it is known, in whatever letter case it was typed, with its settings.
+
+        An unknown one is taken for a folder or a hub model, whose page's address will do too.
+        """
+        typed = typed.strip()
+        if address := _HUB_ADDRESS.fullmatch(typed):
+            typed = address[1]
+        known = self.served()
+        for each in self.status.models if self.status else []:  # the daemon may have flags of its own
+            if each.name not in known or known[each.name].model != each.model:
+                known[each.name] = self._as_a_table(each.model)
+        for chosen in list(known.values()):
+            known.setdefault(chosen.model, chosen)
+        for model in [*(each.name for each in self.pulled.read().models), self.settings.mtp_model]:
+            if model and model not in known:
+                known[model] = self._as_a_table(model)
+        if name := match_name(typed, known):
+            return name, known[name]
+        name = os.path.expanduser(typed)  # noqa: PTH111 - Path would rewrite a hub name's slashes
+        return name, self._as_a_table(name)
+
+    def pulled_to(self, model: str) -> str | None:
+        record = self.pulled.find(model)
+        return record.folder if record else None
+
+    def _as_a_table(self, model: str) -> Settings:
+        return replace(self.settings, models=(Table(model, {"model": model}),)).by_name()[model]
