@@ -1,4 +1,4 @@
-"""Record the vectors and scores that sentence-transformers gives. It needs that and torch, and nothing of qmlxd.
+"""Record the vectors and scores that sentence-transformers gives. It needs that and torch, but not MLX.
 
     python -m tools.pooling_reference [HUB_NAME ...] > tests/data/pooling-reference.json
 

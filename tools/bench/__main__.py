@@ -24,6 +24,7 @@ from tools.bench import (
     cluster,
     documents,
     drafts,
+    embeddings,
     images,
     neighbours,
     oversize,
@@ -45,7 +46,7 @@ GROUPS = {
         *(turns.long_replies, turns.short_turn, turns.writes, serving.tokenising, serving.decode),
         *(serving.start_up, drafts.choosing, window.window, images.screenshots, oversize.oversize),
         *(documents.ten_pdfs, documents.hostile_pdfs, cluster.cluster, waits.first_start, waits.read_ahead),
-        *(neighbours.neighbours, streams.four_streams, streams.four_contexts),
+        *(neighbours.neighbours, streams.four_streams, streams.four_contexts, embeddings.embeddings),
     )
 }
 

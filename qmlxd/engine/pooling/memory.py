@@ -21,7 +21,7 @@ class PoolingMemory(NamedTuple):
 
 def max_step_tokens() -> int:
     """The most tokens of a batch: enough to keep the device busy, and few enough that others soon get their turn."""
-    return 2048 if device.on_gpu() else 512
+    return 2048 if device.on_gpu() else 256
 
 
 def pooling_memory(folder: Path, task: ModelTask) -> PoolingMemory:
