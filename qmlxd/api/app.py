@@ -123,7 +123,7 @@ class _Handlers:
 
     def _card(self, card: ModelCard) -> Json:
         """Describe a model with the fields of both OpenAI's and Anthropic's API."""
-        name, context, reads_images = card
+        name, context, reads_images, task = card
         openai = {"id": name, "object": "model", "created": self._started, "owned_by": "qmlxd"}
         anthropic = {
             "type": "model",
@@ -135,7 +135,9 @@ class _Handlers:
             **dict.fromkeys(("capabilities", "line", "deprecated_at", "retires_at")),
         }
         modalities = ["text", "image", "pdf"] if reads_images else ["text", "pdf"]
-        others = {"context_length": context, "max_model_len": context, "input_modalities": modalities}
+        if task in ("embed", "rerank"):
+            modalities = ["text"]
+        others = {"context_length": context, "max_model_len": context, "input_modalities": modalities, "task": task}
         return openai | anthropic | others
 
     async def _models(self, http: HttpRequest) -> Response:

@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable
 from typing import NamedTuple, Protocol
 
 from qmlxd.core.events import Event
-from qmlxd.core.pooling import PoolingRequest, PoolingResult
+from qmlxd.core.pooling import ModelTask, PoolingRequest, PoolingResult
 from qmlxd.core.request import Json, Request, Sampling
 
 
@@ -26,6 +26,7 @@ class ModelCard(NamedTuple):
     name: str
     context: int | None  # None if the model cannot be opened
     reads_images: bool
+    task: ModelTask | None = None  # None while it is not on disk
 
 
 class Backend(Protocol):

@@ -158,6 +158,21 @@ class Chart(Struct):
     computed_tokens: list[int]
 
 
+class SidecarRequest(Struct):
+    id: str
+    model: str
+    age_seconds: float
+
+
+class SidecarStatus(Struct):
+    """The process that runs the small models."""
+
+    pid: int | None  # None until it has started
+    planned_bytes: int  # set aside for it, of the large model's working set
+    active_bytes: int
+    requests: list[SidecarRequest]  # the open ones, the oldest first
+
+
 class Status(Struct, kw_only=True):
     state: DaemonState
     pid: int
@@ -187,3 +202,4 @@ class Status(Struct, kw_only=True):
     running_requests: list[RequestStatus] = []  # the oldest first
     max_num_seqs: int = 1  # as in force
     why_no_packing: str | None = None  # the default model runs one request at a time, whatever the setting
+    sidecar: SidecarStatus | None = None  # while it has a model or a request

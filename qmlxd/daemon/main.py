@@ -38,6 +38,7 @@ from qmlxd.daemon.models.loader import ModelLoader
 from qmlxd.daemon.models.loading import mlx_engine
 from qmlxd.daemon.models.registry import ModelRegistry, ModelSource
 from qmlxd.daemon.models.swapper import ModelSwapper
+from qmlxd.daemon.sidecar.sidecar import Sidecar
 from qmlxd.daemon.tasks import Task, TaskFailure, Tasks
 from qmlxd.models.download import Download
 from qmlxd.models.heads import missing_head
@@ -114,6 +115,7 @@ class _Daemon:
         self._registry = ModelRegistry(settings, self._loader, PulledModels(paths.pulled_dir()))
         self._swapper = ModelSwapper(self._loader, self._registry, settings.idle_unload)
         self._swapping: Task | None = None
+        self._sidecar = Sidecar(settings, tasks, self._registry, self._loader, self._collector.metrics)
         self._download = Download()
         self._status_builder = StatusBuilder(
             settings,
@@ -122,19 +124,22 @@ class _Daemon:
             self._loader,
             self._registry,
             self._swapper,
+            self._sidecar,
             self._download,
             self._collector,
             cluster,
         )
-        self._backend = EngineClient(self._loader, self._registry, self._swapper, self._collector, self._status)
+        self._backend = EngineClient(
+            self._loader, self._registry, self._swapper, self._sidecar, self._collector, self._status
+        )
         self._benchmark = BenchmarkCommands(self._registry, self._loader, self._swapper, self._collector, tasks)
 
     def _apps(self) -> tuple[ASGIApp, ASGIApp]:
         """Build the apps of the HTTP port and of the admin socket. The page gets only the commands that read."""
         responses = self._responses
         queries = AdminQueries(self._loader, self._collector)
-        changes = AdminCommands(self._loader, self._collector, responses)
-        models = ModelCommands(self._registry, self._loader, self._swapper, self._status_builder)
+        changes = AdminCommands(self._loader, self._collector, responses, self._sidecar)
+        models = ModelCommands(self._registry, self._loader, self._swapper, self._sidecar, self._status_builder)
         reads: dict[str, AdminHandler] = {
             "status": self._status,
             "sessions": queries.sessions,

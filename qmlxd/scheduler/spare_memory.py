@@ -23,8 +23,8 @@ class SpareMemory:
 
     def __init__(self) -> None:
         self.lent_bytes = 0
-        self.reclaim: Callable[[], None] = lambda: None  # frees all that was lent, at once and on any thread
-        self._lock = threading.Lock()
+        self.reclaim: Callable[[], object] = lambda: None  # frees all that was lent, at once and on any thread
+        self._lock = threading.RLock()
         self._claimed_bytes = 0
         self._working_set: int | None = None  # as the large model is planned, while there is one
 
@@ -43,14 +43,20 @@ class SpareMemory:
             self._claimed_bytes = 0
             self._working_set = None
 
-    def borrow(self, num_bytes: int, device_working_set: int) -> Shortage | None:
-        """Set the whole loan to `num_bytes`, or say why that does not fit."""
+    def shortage(self, num_bytes: int, device_working_set: int) -> Shortage | None:
+        """Say why a loan of `num_bytes` in all would not fit now, or return None."""
         with self._lock:
             working_set = self._working_set or device_working_set
-            if self._claimed_bytes + num_bytes > working_set:
-                return Shortage(working_set, self._claimed_bytes)
+            fits = self._claimed_bytes + num_bytes <= working_set
+            return None if fits else Shortage(working_set, self._claimed_bytes)
+
+    def borrow(self, num_bytes: int, device_working_set: int) -> bool:
+        """Set the whole loan to `num_bytes` if that fits, and return whether it does."""
+        with self._lock:
+            if self.shortage(num_bytes, device_working_set):
+                return False
             self.lent_bytes = num_bytes
-            return None
+            return True
 
     def reduce_loan(self, num_bytes: int) -> None:
         with self._lock:

@@ -7,6 +7,7 @@ from typing import get_args
 import prometheus_client
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
+from qmlxd.core.events import Usage
 from qmlxd.core.progress import Cause, DraftSource, Progress
 
 _SECONDS = (0.001, 0.005, 0.025, 0.1, 0.25, 1, 2.5, 10, 30, 120)
@@ -51,12 +52,10 @@ class Metrics:
         self.written_bytes = counter("kv_written_bytes", "Bytes of states and KV segments written")
         self.loads = counter("kv_checkpoint_loads", "Checkpoints restored")
         self.evictions = counter("kv_checkpoint_evictions", "Records evicted")
-        self.cache_bytes = Gauge(
-            "qmlx_kv_checkpoint_bytes", "Bytes that count against the cap", registry=self._registry
-        )
-        self.open_requests = Gauge("qmlx_requests_open", "Requests queued or running", registry=self._registry)
+        self.cache_bytes = self._gauge("kv_checkpoint_bytes", "Bytes that count against the cap")
+        self.open_requests = self._gauge("requests_open", "Requests queued or running")
         self.model_loads = counter("model_loads", "Times that a model's weights were brought into memory")
-        self.model_loaded = Gauge("qmlx_model_loaded", "Whether a model is in memory", registry=self._registry)
+        self.model_loaded = self._gauge("model_loaded", "Whether a model is in memory")
         self.ttft = histogram("ttft_seconds", "Arrival to first token", _TTFT_SECONDS)
         self.queue_seconds = histogram("queue_seconds", "Time that a request waited", _SECONDS)
         self.restore_seconds = histogram("kv_restore_seconds", "Time that a request spent restoring", _SECONDS)
@@ -64,6 +63,17 @@ class Metrics:
         self.decode_rate = histogram("decode_tokens_per_second", "Over a request's decode time", _DECODE_RATES)
         self.prefill_rate = histogram("prefill_tokens_per_second", "Over computed tokens only", _PREFILL_RATES)
         self.batch_size = histogram("batch_size", "Jobs in a decoding pass", _BATCH_SIZES)
+        # The small models count in these alone, so that the others still describe the large one.
+        self.sidecar_starts = counter("sidecar_starts", "Times that the small models' process was started")
+        self.sidecar_requests = counter(
+            "sidecar_requests", "Small models' requests", "finish", ("done", "cancelled", "error")
+        )
+        self.sidecar_tokens = counter(
+            "sidecar_tokens", "Tokens of small models' whole answers", "kind", ("computed", "reused", "generated")
+        )
+        self.sidecar_open_requests = self._gauge("sidecar_requests_open", "Small models' requests that are open")
+        self.sidecar_models = self._gauge("sidecar_models_loaded", "Small models in memory")
+        self.sidecar_bytes = self._gauge("sidecar_planned_bytes", "Memory that is set aside for small models")
 
     def render(self) -> bytes:
         return prometheus_client.generate_latest(self._registry)
@@ -80,6 +90,11 @@ class Metrics:
             self._count_tokens(request)
             self._count_cache_use(request)
             self._count_speeds(request)
+
+    def count_sidecar_usage(self, usage: Usage) -> None:
+        self.sidecar_tokens.labels("computed").inc(usage.prompt - usage.cached)
+        self.sidecar_tokens.labels("reused").inc(usage.cached)
+        self.sidecar_tokens.labels("generated").inc(usage.generated)
 
     def _count_tokens(self, request: Progress) -> None:
         self.offered.inc(request.position)
@@ -119,6 +134,9 @@ class Metrics:
         for value in values:
             counter.labels(value)
         return counter
+
+    def _gauge(self, name: str, text: str) -> Gauge:
+        return Gauge(f"qmlx_{name}", text, registry=self._registry)
 
     def _draft_counter(self) -> Counter:
         counter = Counter("qmlx_draft_tokens", "Tokens drafted", ["source", "result"], registry=self._registry)

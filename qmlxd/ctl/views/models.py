@@ -53,6 +53,7 @@ def loaded(report: Json) -> RenderableType:
 
 
 def unloaded(report: Json) -> RenderableType:
-    if report["unloaded"] is None:
+    names = [name for name in (report["unloaded"], *report.get("small_models", [])) if name]
+    if not names:
         return "No model is in memory."
-    return plain(f"Unloaded {report['unloaded']}. The next request loads it again.")
+    return plain(f"Unloaded {', '.join(names)}. A model's next request loads it again.")

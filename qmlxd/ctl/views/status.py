@@ -3,7 +3,7 @@
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from qmlxd.core.status import CacheStatus, MemoryStatus, RequestStatus, Status, TotalsStatus
+from qmlxd.core.status import CacheStatus, MemoryStatus, ModelStatus, RequestStatus, Status, TotalsStatus
 from qmlxd.core.units import format_bytes, format_duration
 from qmlxd.ctl.views.common import Field, field_grid, percent, plain
 
@@ -18,14 +18,16 @@ def status(report: Status) -> RenderableType:
     ]
     if report.download:
         rows.append(("Download", report.download.describe()))
+    small_models = [("Small", _sidecar(report))] if report.sidecar else []
     if report.state == "loading":
-        return field_grid([*rows, ("Cache", report.cache.folder)])
+        return field_grid([*rows, *small_models, ("Cache", report.cache.folder)])
     rows.append(("Weights", _weights(report)))
     if report.cluster:
         rows.append(("Cluster", f"{report.cluster.mode}, over {len(report.cluster.ranks)} ranks"))
         rows += [(f"Rank {rank.rank}", rank.describe()) for rank in report.cluster.ranks]
     elif report.memory:
         rows.append(("Memory", _memory_use(report.memory)))
+    rows += small_models
     if report.context:
         rows.append(("Context", f"up to {report.context:,} tokens"))
     if report.images is not None:  # the default model is open
@@ -49,11 +51,25 @@ def status(report: Status) -> RenderableType:
 def _weights(report: Status) -> str:
     if report.residence == "unloaded":
         return "unloaded; the next request loads them"
-    whose = [each.name for each in report.models if each.state == report.residence]
+    whose = [each.name for each in report.models if each.state == report.residence and not _is_small(each)]
     of_model = f" for {', '.join(whose)}" if whose and len(report.models) > 1 else ""
     if report.residence == "loading" or not report.idle_unload_seconds:
         return report.residence + of_model
     return f"loaded{of_model}, until {format_duration(report.idle_unload_seconds)} pass with no request"
+
+
+def _is_small(model: ModelStatus) -> bool:
+    return model.resident or model.task in ("embed", "rerank")
+
+
+def _sidecar(report: Status) -> RenderableType:
+    sidecar = report.sidecar
+    assert sidecar
+    in_memory = [each for each in report.models if _is_small(each) and each.state in ("loaded", "loading")]
+    names = ", ".join(each.name if each.state == "loaded" else f"{each.name} (loading)" for each in in_memory)
+    memory = f"{format_bytes(sidecar.active_bytes)} in use, {format_bytes(sidecar.planned_bytes)} set aside"
+    requests = [f"{each.id}  {each.model}, {each.age_seconds:.0f} s old" for each in sidecar.requests]
+    return Group(*map(plain, [f"{names or 'starting'}: {memory}", *requests[:_MAX_QUEUE_ROWS]]))
 
 
 def _memory_use(memory: MemoryStatus) -> str:

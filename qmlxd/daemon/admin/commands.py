@@ -5,11 +5,14 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+from anyio import from_thread
+
 from qmlxd.api.openai.responses.store import ResponseStore
 from qmlxd.core import session_names
 from qmlxd.core.errors import UserError
 from qmlxd.core.request import Json
 from qmlxd.daemon.models.loader import ModelLoader
+from qmlxd.daemon.sidecar.sidecar import Sidecar
 from qmlxd.store.admin import listing, prune
 from qmlxd.store.admin.maintenance import Maintenance
 from qmlxd.store.store import Store
@@ -23,8 +26,11 @@ _LAST_SAVE_SECONDS = 60  # for the chunk that a stopped job is in, and its check
 class AdminCommands:
     """Handles `cancel`, `sessions pin`, `unpin` and `priority`, and `cache`."""
 
-    def __init__(self, loader: ModelLoader, collector: StatsCollector, responses: ResponseStore) -> None:
+    def __init__(
+        self, loader: ModelLoader, collector: StatsCollector, responses: ResponseStore, sidecar: Sidecar | None = None
+    ) -> None:
         self._loader = loader
+        self._sidecar = sidecar
         self._stores = loader.stores
         self._folder = loader.stores.folder
         self._collector = collector
@@ -35,6 +41,7 @@ class AdminCommands:
     def cancel(self, id: str) -> Json:
         """Cancel one request, or all of a session's."""
         open_requests = [request for model in self._loader.served_models for request in model.jobs.open_requests()]
+        open_requests += self._sidecar.open_requests() if self._sidecar else []
         open_requests.sort(key=lambda request: request.arrived)
         names = session_names.stored_spellings(id)
         chosen = [request for request in open_requests if request.session in names]
@@ -43,9 +50,9 @@ class AdminCommands:
         ids = [request.id for request in chosen or [reports.pick(open_requests, without_secret(id))]]
         cancelled = []
         for request_id in reversed(ids):  # the newest first, or one that waits would start when the running one ends
-            for served_model in self._loader.served_models:
-                if served_model.cancel(request_id):
-                    cancelled.append(request_id)
+            is_of_worker = any(served_model.cancel(request_id) for served_model in self._loader.served_models)
+            if is_of_worker or (self._sidecar and from_thread.run_sync(self._sidecar.cancel, request_id)):
+                cancelled.append(request_id)
         return {"id": ids[0], "cancelled": bool(cancelled), "ids": cancelled[::-1]}
 
     def update_session(self, session: str, **change: Any) -> Json:
@@ -113,6 +120,8 @@ class AdminCommands:
         for name in names:
             self._responses.forget(name)
             self._collector.forget(name)
+        if self._sidecar:
+            from_thread.run_sync(self._sidecar.forget_prompts)
         self._loader.images.forget()  # all of them: a digest does not say whose it is
         try:
             with self._maintenance_lock:

@@ -13,17 +13,24 @@ from qmlxd.daemon.models.loader import ModelLoader
 from qmlxd.daemon.models.registry import ModelEntry, ModelRegistry
 from qmlxd.daemon.models.served_model import ServedModel
 from qmlxd.daemon.models.swapper import ModelSwapper
+from qmlxd.daemon.sidecar.sidecar import Sidecar
 
 
 class ModelCommands:
     """Handles `models`, `load`, `unload`, `use`, the ends of `pull` and `rm`, and doctor's restore check."""
 
     def __init__(
-        self, registry: ModelRegistry, loader: ModelLoader, swapper: ModelSwapper, status_builder: StatusBuilder
+        self,
+        registry: ModelRegistry,
+        loader: ModelLoader,
+        swapper: ModelSwapper,
+        sidecar: Sidecar,
+        status_builder: StatusBuilder,
     ) -> None:
         self._registry = registry
         self._loader = loader
         self._swapper = swapper
+        self._sidecar = sidecar
         self._status_builder = status_builder
 
     def list(self) -> Json:
@@ -31,8 +38,7 @@ class ModelCommands:
         self.read_pulled()
         entries = self._registry.entries.values()
         for entry in entries:
-            with suppress(RequestError):
-                self._served_model(entry)
+            self._try_to_open(entry)
         return {"models": [self._status_builder.model(entry) for entry in entries]}
 
     def read_pulled(self, model: str | None = None) -> Json:
@@ -42,10 +48,10 @@ class ModelCommands:
         Returns the model of each name that the daemon would serve without any pull.
         """
         for source in from_thread.run(self._registry.read_pulled):
+            from_thread.run_sync(self._sidecar.remove, source)
             from_thread.run(self._swapper.remove, source)
         if entry := self._registry.find(model):
-            with suppress(RequestError):
-                self._served_model(entry)
+            self._try_to_open(entry)
         entries = [self._registry.default, *self._registry.configured.values()]
         return {"configured": {entry.name: entry.source.settings.model for entry in entries}}
 
@@ -60,24 +66,43 @@ class ModelCommands:
     def describe(self, name: str | None) -> ModelStatus:
         """Return all that an agent's set-up needs to know of a model. No weights are loaded."""
         entry = self._registry.named(name)
+        if self._runs_in_sidecar(entry) and entry.source.task == "generate":
+            from_thread.run(self._sidecar.measure, entry)
+            return self._status_builder.model(entry)
         takes_tools = self._served_model(entry).frontend.takes_tools
         return replace(self._status_builder.model(entry), tools=takes_tools)
 
     def load(self, name: str | None) -> ModelStatus:
         entry = self._registry.named(name)
-        from_thread.run(self._swapper.load, self._served_model(entry))
+        if self._runs_in_sidecar(entry):
+            from_thread.run(self._sidecar.load, entry)
+        else:
+            from_thread.run(self._swapper.load, self._served_model(entry))
         return self._status_builder.model(entry)
 
     def unload(self) -> Json:
         loaded = self._loader.loaded or self._swapper.loading
         from_thread.run(self._swapper.unload)
-        return {"unloaded": self._registry.source_of(loaded).settings.model_name if loaded else None}
+        report: Json = {"unloaded": self._registry.source_of(loaded).settings.model_name if loaded else None}
+        if small_models := from_thread.run(self._sidecar.unload):
+            report["small_models"] = small_models
+        return report
 
     def check(self) -> Json:
         """Load the default model, and run the restore self-test on it."""
         served_model = self._served_model(self._registry.default)
         from_thread.run(self._swapper.load, served_model)
         return served_model.check_restore()
+
+    def _try_to_open(self, entry: ModelEntry) -> None:
+        with suppress(RequestError):
+            if self._runs_in_sidecar(entry):
+                from_thread.run(self._sidecar.measure, entry)
+            else:
+                self._served_model(entry)
+
+    def _runs_in_sidecar(self, entry: ModelEntry) -> bool:
+        return from_thread.run(self._registry.runs_in_sidecar, entry)
 
     def _served_model(self, entry: ModelEntry) -> ServedModel:
         return from_thread.run(self._registry.served_model_for, entry)

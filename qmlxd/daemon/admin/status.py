@@ -9,6 +9,7 @@ from qmlxd.daemon.cluster import Cluster
 from qmlxd.daemon.models.loader import ModelLoader
 from qmlxd.daemon.models.registry import ModelEntry, ModelRegistry
 from qmlxd.daemon.models.swapper import ModelSwapper
+from qmlxd.daemon.sidecar.sidecar import Sidecar
 from qmlxd.models.download import Download
 from qmlxd.models.locate import NotDownloadedError
 from qmlxd.settings.settings import Settings
@@ -24,6 +25,7 @@ class StatusBuilder:
     loader: ModelLoader
     registry: ModelRegistry
     swapper: ModelSwapper
+    sidecar: Sidecar
     download: Download
     collector: StatsCollector
     cluster: Cluster | None
@@ -63,6 +65,7 @@ class StatusBuilder:
             running_requests=activity.running,
             max_num_seqs=self.model(self.registry.default).max_num_seqs or 1,
             why_no_packing=default.model_info.why_no_packing if default else None,
+            sidecar=self.sidecar.status(),
         )
 
     def model(self, entry: ModelEntry) -> ModelStatus:
@@ -79,6 +82,12 @@ class StatusBuilder:
             status.images = served_model.sees_images
             status.tools = served_model.takes_tools
             status.max_num_seqs = served_model.max_num_seqs(entry.defaults.max_num_seqs)
+        if (small := self.sidecar.models.get(source)) and (footprint := small.footprint):
+            status.weight_bytes = footprint.weight_bytes
+            status.context = footprint.context
+            status.fits = self.sidecar.fits(small, footprint)
+            status.images = False
+            status.max_num_seqs = footprint.max_num_seqs
         return status
 
     def _state_of(self, entry: ModelEntry) -> ModelState:
@@ -87,6 +96,8 @@ class StatusBuilder:
             return "loading"
         if source.served_model and source.served_model is self.loader.loaded:
             return "loaded"
+        if (small := self.sidecar.models.get(source)) and small.state != "unloaded":
+            return small.state
         if (download := self.download.status) and download.model == source.settings.model:
             return "downloading"
         if source.error:

@@ -24,10 +24,14 @@ _COMPILE_SECONDS = 10  # of kernels, at a load
 _IMPORT_SECONDS = 30  # of MLX and transformers, which the first model to be opened pays for
 
 
+def max_read_seconds(settings: Settings, weight_bytes: int) -> float:
+    return _IMPORT_SECONDS + settings.stall_seconds + weight_bytes / _MIN_DISK_BYTES_PER_SECOND
+
+
 @contextmanager
 def read_deadline(settings: Settings, weight_bytes: int) -> Iterator[None]:
     """Give up on a model's files when they do not answer. The MLX thread is not held, so only that model fails."""
-    seconds = _IMPORT_SECONDS + settings.stall_seconds + weight_bytes / _MIN_DISK_BYTES_PER_SECOND
+    seconds = max_read_seconds(settings, weight_bytes)
     with anyio.move_on_after(seconds) as scope:
         yield
     if scope.cancelled_caught:

@@ -72,7 +72,7 @@ class ModelLoader:
         self._make_engine = make_engine
         # MLX keeps a stream for each thread that has ever used it, so these two serve every model.
         self._thread = SingleThreadExecutor("worker")
-        self._opener = SingleThreadExecutor("opener")
+        self.opener = SingleThreadExecutor("opener")
         self._worker_tasks: WorkerTasks | None = None
         collector.metrics.model_loaded.set_function(lambda: self._worker_tasks is not None)
 
@@ -87,7 +87,7 @@ class ModelLoader:
         with self.stores.expecting_a_tree():
             weight_bytes = await run_in_thread(_weight_bytes, model_folder)
             with read_deadline(settings, weight_bytes):
-                model_info = await self._opener.run(read_model_info, model_folder, settings, self._make_engine)
+                model_info = await self.opener.run(read_model_info, model_folder, settings, self._make_engine)
                 files = ModelFiles(model_folder, model_info, await self._fingerprints(model_folder))
             jobs = RequestQueue(self._collector, lambda session: self.stores.session_settings.of(session).priority)
             served_model = ServedModel(files, settings, jobs, self.images)
@@ -182,7 +182,7 @@ class ModelLoader:
                 await self._free(running.served_model.engine)
         self._worker_tasks = None
         self._thread.close()
-        self._opener.close()
+        self.opener.close()
         if had_stores:
             log.info("stopped", checkpoints_flushed=flushed)
 

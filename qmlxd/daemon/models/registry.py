@@ -147,20 +147,33 @@ class ModelRegistry:
         source.folder = folder
         return folder
 
+    async def runs_in_sidecar(self, entry: ModelEntry) -> bool:
+        """Whether a model embeds, reranks or is resident. Its task is then known. Raises RequestError."""
+        source = entry.source
+        if not source.task:
+            try:
+                await self.locate(source)
+            except Exception as error:
+                self.record_failure(source, error)
+                raise refusal(entry.name, error) from error
+        return source.task != "generate" or source.settings.resident
+
     async def open(self, source: ModelSource) -> ServedModel:
-        """Open a generating model unless it is open, and record any failure. It never downloads."""
+        """Open a model of the worker unless it is open, and record any failure. It never downloads."""
         async with source.opening:
             if not source.served_model:
                 try:
                     folder = await self.locate(source)
-                    if source.task == "generate":
+                    if source.task == "generate" and not source.settings.resident:
                         source.served_model = await self._loader.open(folder, source.settings)
                 except Exception as error:
                     self.record_failure(source, error)
                     raise
                 source.error = None
-                if not source.served_model:
+                if source.task != "generate":
                     raise PoolingModelError(source.settings.model, str(source.task))
+                if not source.served_model:
+                    raise UserError("it is resident, so it cannot take the large model's place")
                 self._warn_if_not_packed(source, source.served_model)
             return source.served_model
 
@@ -188,6 +201,11 @@ def refusal(name: str, error: Exception) -> RequestError:
     if isinstance(error, PoolingModelError):
         return RequestError(str(error), code="model_not_supported", param="model")
     return RequestError(f"the model {name!r} cannot be loaded: {one_line(error)}", status=500, code="model_failed")
+
+
+def removal(source: ModelSource) -> RequestError:
+    message = f"the model {source.settings.model!r} has been removed"
+    return RequestError(message, status=404, code="model_not_found", param="model")
 
 
 def _defaults_of(settings: Settings) -> Defaults:

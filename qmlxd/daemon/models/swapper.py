@@ -12,7 +12,7 @@ from qmlxd.core.errors import RequestError, UserError, one_line
 from qmlxd.core.units import format_duration
 from qmlxd.daemon.models import swap_policy
 from qmlxd.daemon.models.loader import FilesChangedError, ModelLoader
-from qmlxd.daemon.models.registry import ModelEntry, ModelRegistry, ModelSource, refusal
+from qmlxd.daemon.models.registry import ModelEntry, ModelRegistry, ModelSource, refusal, removal
 from qmlxd.daemon.models.served_model import ServedModel
 from qmlxd.engine.protocol import EngineLostError
 
@@ -100,7 +100,7 @@ class ModelSwapper:
         """End the requests of a model that has lost its name, unload it, and close its store."""
         async with source.opening:  # so that an open that has begun is over
             if source.served_model:
-                source.served_model.jobs.close(_removed(source))
+                source.served_model.jobs.close(removal(source))
         pending = self._pending_removals.setdefault(source, _PendingCommand())
         self.wake()
         await pending.wait()
@@ -149,9 +149,9 @@ class ModelSwapper:
             if served_model := source.served_model:
                 if served_model is self._loader.loaded:
                     await self._swap_out()
-                await self._forget(served_model, _removed(source))
+                await self._forget(served_model, removal(source))
                 if pending := self._pending_loads.pop(served_model, None):
-                    pending.end(_removed(source))
+                    pending.end(removal(source))
             await self._loader.stores.unreserve(source.settings)
             self._registry.drop(source)
             self._pending_removals.pop(source).end()
@@ -256,11 +256,6 @@ class ModelSwapper:
 
 def _has_changed(served_model: ServedModel) -> bool:
     return served_model.engine is not None and served_model.engine.files_changed()
-
-
-def _removed(source: ModelSource) -> RequestError:
-    message = f"the model {source.settings.model!r} has been removed"
-    return RequestError(message, status=404, code="model_not_found", param="model")
 
 
 def _try_again(error: FilesChangedError) -> RequestError:
