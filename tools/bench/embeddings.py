@@ -7,7 +7,7 @@ import numpy as np
 import openai
 from transformers import AutoTokenizer
 
-from qmlxd.models.download import Download
+from qmlxd.models.locate import locate
 from tools.bench.rows import Row, alternate, timed
 from tools.process import Daemon
 from tools.replay import WORDS
@@ -23,7 +23,7 @@ def embeddings(options):
         from mlx_vlm.embedding_loader import load_embedding_model
     except ImportError as error:
         raise RuntimeError("the extra qmlxd[vlm] is not installed") from error
-    folder = Download().pull(MODEL)
+    folder = locate(MODEL)
     model, tokenizer = load_embedding_model(folder), AutoTokenizer.from_pretrained(folder)
     draw = random.Random(0)
     texts = [" ".join(draw.choices(WORDS, k=draw.randint(3, 30))) for _ in range(NUM_TEXTS)]
