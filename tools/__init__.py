@@ -6,7 +6,8 @@ Each one's docstring gives its method and arguments.
 - `scripted_model`, `parrot_model`, `family_models`, `vlm_models` and `random_vision_model` write tiny models, `pdfs`
   writes documents, and `vision_reference` records transformers' logprobs.
 - `pooling_models` writes tiny models that embed and rerank, and `pooling_reference` records their right results.
-- `replay`, `recordings` and `real_clients` play synthetic agents, recorded requests and the real agents.
+- `replay`, `recordings` and `real_clients` play synthetic agents, recorded requests and the real agents, and
+  `library_clients` runs OpenAI's SDK, LangChain and LiteLLM against the small models.
 - `soak`, `fuzz_schemas` and `sdk_fields` test kills under load, random schemas and the SDKs' fields.
 - `simulate`, `precision`, `changed_lines` and `priming` score eviction, low-precision KV, update messages and the MTP
   module's cost.

@@ -42,7 +42,7 @@ _POOLING_ADAPTERS: dict[str, type[PoolingAdapter]] = {
     "/v1/embeddings": Embeddings,
     "/v1/rerank": Rerank,
     "/v2/rerank": Rerank,  # Cohere's SDK, and so LangChain's reranker
-    "/rerank": Rerank,  # vLLM's and Infinity's clients
+    "/rerank": Rerank,  # vLLM's clients, when they are given no path
 }
 
 
