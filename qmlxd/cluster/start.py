@@ -12,6 +12,7 @@ There is no HTTP port until all have joined. Each rank has its own `model` path 
 import os
 import signal
 from collections.abc import Callable
+from contextlib import suppress
 
 import structlog
 from msgspec.structs import replace
@@ -21,9 +22,11 @@ from qmlxd.cluster.driver import Driver
 from qmlxd.cluster.heartbeat import HeartbeatMonitor
 from qmlxd.cluster.rendezvous import join
 from qmlxd.cluster.topology import find_topology
-from qmlxd.core.errors import one_line
+from qmlxd.core.errors import UserError, one_line
 from qmlxd.engine import device
 from qmlxd.engine.loading.parallel import Shard
+from qmlxd.models.locate import locate
+from qmlxd.models.task import task_of
 from qmlxd.settings.settings import Settings
 from qmlxd.telemetry import log as logs
 
@@ -49,7 +52,7 @@ def run_rank(settings: Settings, run_daemon: Callable[[Settings, Driver], int], 
     if shard.rank == 0:
         _end_cluster_on_signal(monitor, flush_log)
     log.info("joined", rank=shard.rank, ranks=shard.size, mode=shard.mode)
-    served = _restrict_settings(settings, warn=shard.rank == 0)
+    served = _restrict_settings(settings, is_rank_0=shard.rank == 0)
     if shard.rank:
         worker.run(served, shard, links.rpc[0], monitor)
         return 0
@@ -74,16 +77,24 @@ def _end_cluster_on_signal(monitor: HeartbeatMonitor, flush_log: Callable[[], No
         signal.signal(number, end)
 
 
-def _restrict_settings(settings: Settings, warn: bool) -> Settings:
-    """Cut the settings down to what a cluster serves: one model with its presets, and no MTP module."""
+def _restrict_settings(settings: Settings, is_rank_0: bool) -> Settings:
+    """Cut the settings down to what a cluster serves: one model with its presets, small models, and no MTP module."""
     by_name = settings.by_name()
     default = by_name[settings.model_name]
     others = [table.name for table in settings.models if by_name[table.name].load_key != default.load_key]
-    if warn and others:
+    if is_rank_0:
+        others = [name for name in others if not _runs_in_sidecar(by_name[name])]
+    if is_rank_0 and others:
         log.warning(
             "a cluster serves one model with one context, so these names get the default", models=", ".join(others)
         )
-    if warn and settings.mtp_model:
+    if is_rank_0 and settings.mtp_model:
         log.warning("a cluster uses no prediction head, so mtp_model is left out")
     presets = tuple(table for table in settings.models if table.name not in others)
     return replace(settings, models=presets, mtp_model=None, max_context=default.max_context)
+
+
+def _runs_in_sidecar(settings: Settings) -> bool:
+    with suppress(UserError):  # its task is unknown until it is downloaded
+        return settings.resident or task_of(locate(settings.model, download=False)) != "generate"
+    return False

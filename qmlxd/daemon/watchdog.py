@@ -11,7 +11,7 @@ import structlog
 from anyio.abc import Process
 
 from qmlxd.core.errors import one_line
-from qmlxd.scheduler.context import WorkerHeartbeat
+from qmlxd.util.heartbeat import WorkerHeartbeat
 
 log = structlog.get_logger()
 _TICK_SECONDS = 0.25

@@ -16,6 +16,7 @@ import xxhash
 from msgspec import Struct
 
 from qmlxd.core.errors import UserError
+from qmlxd.models.task import task_of
 
 
 class PulledModel(Struct):
@@ -27,6 +28,10 @@ class PulledModel(Struct):
     @property
     def is_served(self) -> bool:
         return self.folder is not None and not self.is_head
+
+    def is_served_beside_cluster(self) -> bool:
+        """Whether it embeds or reranks: a cluster swaps in no other model that generates. This reads its files."""
+        return self.folder is not None and self.is_served and task_of(Path(self.folder)) != "generate"
 
 
 class Records(NamedTuple):

@@ -14,19 +14,9 @@ from qmlxd.scheduler.job import Job
 from qmlxd.scheduler.spare_memory import SpareMemory
 from qmlxd.store.store import Store
 from qmlxd.telemetry.collector import StatsCollector
+from qmlxd.util.heartbeat import WorkerHeartbeat
 
 log = structlog.get_logger()
-
-
-class WorkerHeartbeat:
-    """Counts the worker's steps. The worker's thread writes it, and the watchdog reads it without a lock."""
-
-    def __init__(self) -> None:
-        self.busy = False
-        self.beats = 0
-
-    def beat(self) -> None:
-        self.beats += 1
 
 
 @dataclass(frozen=True)

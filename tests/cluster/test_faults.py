@@ -162,10 +162,11 @@ def test_what_a_cluster_cannot_serve_is_said_and_rank_0s_own_settings_are_ignore
     scripted_model.add_head(with_mtp)
     (tmp_path / "config.toml").write_text(
         f'[models.other]\nmodel = {json.dumps(str(halvable))}\n[models.quiet]\ndefault_thinking = "off"'
+        f"\n[models.coder]\nmodel = {json.dumps(str(halvable))}\nresident = true"
     )
     cluster = Cluster(with_mtp, tmp_path, "pipeline", "--served-model-name", "main")
     cluster.workers[0].flags += ("--host", "192.0.2.1", "--api-key", "other", "--cache-dir", "/dev/null/none")
     with cluster:
-        assert [card["id"] for card in cluster.http.get("/v1/models").json()["data"]] == ["main", "quiet"]
+        assert [card["id"] for card in cluster.http.get("/v1/models").json()["data"]] == ["main", "quiet", "coder"]
         assert ask(cluster, [user("Hi.")], model="other").text == "Hello there."
         assert len(cluster.log("serves one model")) == len(cluster.log("no prediction head")) == 1

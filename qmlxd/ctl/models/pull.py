@@ -42,7 +42,8 @@ def pull(setup: Setup, typed: str, force: bool) -> Json:
     head = is_named_head or is_head(folder)
     task = None if head else task_of(folder)
     lacking = _pull_or_name_head(setup, chosen, folder) if task == "generate" else None
-    is_served_by_name = is_hub_name(model) and not head and not (setup.status or setup.settings).cluster
+    needs_the_cluster = task == "generate" and (setup.status or setup.settings).cluster
+    is_served_by_name = is_hub_name(model) and not head and not needs_the_cluster
     return {
         "name": name,
         "model": model,

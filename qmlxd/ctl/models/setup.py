@@ -44,8 +44,8 @@ class Setup:
     def served(self) -> dict[str, Settings]:
         """Return the settings of each name that the next start would serve, the default first."""
         served = self.settings.by_name()
-        if not self.settings.cluster:
-            for model in self.pulled.served():
+        for model in self.pulled.served():
+            if not self.settings.cluster or model.is_served_beside_cluster():
                 served.setdefault(model.name, self._as_a_table(model.name))
         return served
 

@@ -14,8 +14,8 @@ from qmlxd.core.errors import TransientError
 from qmlxd.daemon import watchdog
 from qmlxd.daemon.models.served_model import ServedModel
 from qmlxd.daemon.tasks import Tasks
-from qmlxd.scheduler.context import WorkerHeartbeat
 from qmlxd.settings.settings import Settings
+from qmlxd.util.heartbeat import WorkerHeartbeat
 
 log = structlog.get_logger()
 

@@ -26,7 +26,7 @@ from qmlxd.models.fingerprint import fingerprints
 from qmlxd.models.locate import WEIGHT_FILES
 from qmlxd.prompt.files.processor import DocumentProcessor
 from qmlxd.prompt.images.hash_cache import ImageHashCache
-from qmlxd.scheduler.context import ModelContext, WorkerContext, WorkerHeartbeat
+from qmlxd.scheduler.context import ModelContext, WorkerContext
 from qmlxd.scheduler.profiler import IdleProfiler
 from qmlxd.scheduler.queue import RequestQueue
 from qmlxd.scheduler.spare_memory import SpareMemory
@@ -35,6 +35,7 @@ from qmlxd.settings.settings import Settings
 from qmlxd.store.disk.folder import COSTS_FILE, WEIGHTS_FILE, Folder
 from qmlxd.telemetry.collector import StatsCollector
 from qmlxd.util import heap
+from qmlxd.util.heartbeat import WorkerHeartbeat
 from qmlxd.util.threads import SingleThreadExecutor, run_in_thread
 
 log = structlog.get_logger()

@@ -73,13 +73,14 @@ class ModelRegistry:
 
     async def read_pulled(self) -> list[ModelSource]:
         """Serve the models that are pulled now. Returns the sources that have lost their name, for `drop`."""
-        if self._settings.cluster:  # it serves one model
-            return []
         async with self._reading:
             records = await run_in_thread(self._pulled.read)
             for file in records.damaged:
                 log.warning("a pulled model's record is damaged; pull that model again", file=str(file))
-            self._pulled_folders = {model.name: model.folder for model in records.models if model.is_served}
+            served = [model for model in records.models if model.is_served]
+            if self._settings.cluster:
+                served = [model for model in served if await run_in_thread(model.is_served_beside_cluster)]
+            self._pulled_folders = {model.name: model.folder for model in served}
             pulled = {name: self._pulled_entry(name) for name in self._pulled_folders if name not in self.configured}
             self.entries = {self.default.name: self.default} | self.configured | pulled
         in_use = {entry.source for entry in self.entries.values()}

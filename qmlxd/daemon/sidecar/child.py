@@ -5,6 +5,7 @@ model's device fails or stalls.
 """
 
 import asyncio
+import gc
 import os
 import pickle
 import signal
@@ -185,6 +186,7 @@ def main() -> None:
         signal.signal(number, lambda *_: None)
     structlog.configure(processors=[structlog.processors.format_exc_info, pipe.forward_log])
     heap.cap_free_heap()
+    gc.set_threshold(50_000)  # or the first request would wait for collections during the imports
     sys.setswitchinterval(_GIL_SWITCH_SECONDS)
     anyio.run(_run, pipe)
 

@@ -11,7 +11,7 @@ from qmlxd.core.units import MiB
 from qmlxd.daemon import watchdog
 from qmlxd.daemon.sidecar.messages import Answer, Load, Serve
 from qmlxd.daemon.tasks import Tasks
-from qmlxd.scheduler.context import WorkerHeartbeat
+from qmlxd.util.heartbeat import WorkerHeartbeat
 from qmlxd.util.steps import Stepper
 from qmlxd.util.threads import SingleThreadExecutor
 

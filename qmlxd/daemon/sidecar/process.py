@@ -13,6 +13,7 @@ import anyio
 from qmlxd.daemon.sidecar.messages import HEADER_BYTES, HEARTBEAT_SECONDS, ToChild, ToDaemon, encode
 
 _COMMAND = (sys.executable, "-P", "-m", "qmlxd.daemon.sidecar.child")
+_EXIT_SECONDS = 2
 _IMPORT_SECONDS = 10  # for which loading a native library may hold the child's interpreter
 
 
@@ -57,6 +58,8 @@ class SidecarProcess:
         finally:
             with suppress(ProcessLookupError):
                 child.kill()
+            with anyio.move_on_after(_EXIT_SECONDS, shield=True):
+                await child.communicate()  # `wait` would not return while its output is unread
 
     async def _write(self, child: Process) -> None:
         assert child.stdin
