@@ -3,6 +3,8 @@
 import gc
 import importlib
 
+from tests.support import ring
+
 MODULES = [
     "qmlxd.cli", "qmlxd.ctl.main", "qmlxd.engine.engine", "qmlxd.engine.loading.tokenizer", "qmlxd.daemon.main",
     "qmlxd.cluster.start", "anyio._backends._asyncio", "numpy.random", "rich.table", "typer._adapters",
@@ -12,4 +14,5 @@ MODULES = [
 
 for module in MODULES:
     importlib.import_module(module)
+ring.install()
 gc.freeze()  # or each child's collector would copy these pages
