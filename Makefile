@@ -13,7 +13,7 @@ install: $(READY)
 	$(BIN)/qmlxctl service install $(MODEL) $(ARGS)
 
 test: $(READY)
-	UV="$(abspath $(UV))" $(BIN)/pytest -n 3 --dist worksteal $(ARGS)
+	UV="$(abspath $(UV))" $(BIN)/pytest -n 4 --dist worksteal $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -15,5 +15,12 @@ for number in (signal.SIGHUP, signal.SIGQUIT):
 # decodes in little over half the time. Threads and children inherit the policy.
 if hasattr(os, "SCHED_BATCH"):
     os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+# Waking that thread on another core costs more still. So a worker and its children keep to one core, if the workers
+# fill the cores evenly.
+if hasattr(os, "sched_setaffinity") and "PYTEST_XDIST_WORKER" in os.environ:
+    cores = sorted(os.sched_getaffinity(0))
+    if int(os.environ["PYTEST_XDIST_WORKER_COUNT"]) % len(cores) == 0:
+        worker = int(os.environ["PYTEST_XDIST_WORKER"].removeprefix("gw"))
+        os.sched_setaffinity(0, {cores[worker % len(cores)]})
 
 import qmlxd.engine.device  # noqa: E402, F401 - it chooses the BLAS and the device before MLX is imported
