@@ -96,12 +96,12 @@ def folders_of_the_last_daemon() -> AbstractContextManager[None]:
     return installed.folders_of(service if service_started_at > _last_started_at() else None)
 
 
-def configured() -> "Settings":
+def configured(config: str | None = None) -> "Settings":
     """Load the settings, with the last daemon's values in place of the defaults."""
     from qmlxd.settings import settings  # most commands start faster without it
 
     with folders_of_the_last_daemon():
-        return settings.load({}, options.config, defaults=last_start())
+        return settings.load({}, config or options.config, defaults=last_start())
 
 
 def history() -> "closing[HistoryDB]":

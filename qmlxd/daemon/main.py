@@ -28,7 +28,7 @@ from qmlxd.core.status import Status
 from qmlxd.daemon import sockets
 from qmlxd.daemon.admin.benchmark import BenchmarkCommands
 from qmlxd.daemon.admin.commands import AdminCommands
-from qmlxd.daemon.admin.model_commands import ModelCommands
+from qmlxd.daemon.admin.model_commands import ModelCommands, started_with
 from qmlxd.daemon.admin.queries import AdminQueries
 from qmlxd.daemon.admin.routes import AdminHandler, admin_app
 from qmlxd.daemon.admin.status import StatusBuilder
@@ -157,6 +157,7 @@ class _Daemon:
             "model": models.describe,
             "read_pulled": models.read_pulled,
             "use": models.use,
+            "started_with": started_with,
             "load": models.load,
             "unload": models.unload,
             "check": models.check,

@@ -4,14 +4,15 @@ import os
 import pty
 import re
 import shutil
-from contextlib import suppress
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
 
 import mlx.core as mx
 import pytest
 
 from tests.support import ask, user, wait_until
 from tests.support.stand_ins import Account, Hub, finish
-from tools.process import BIN, PATIENCE, spawn
+from tools.process import BIN, PATIENCE, Daemon, spawn
 
 NAME = "some/where"
 
@@ -61,3 +62,19 @@ def test_the_services_download_shows_in_status_and_in_launch(own_hub, tmp_path):
         assert any(f"Downloading {NAME}" in line for line in launching.stderr)
         own_hub.large_files_may_end.set()
         assert finish(launching).returncode == 0
+
+
+def test_other_models_are_served_while_the_default_downloads(own_hub, model, tmp_path):
+    own_hub.large_files_may_end.clear()
+    (tmp_path / "config.toml").write_text(f'[models.here]\nmodel = "{model}"')
+    daemon = Daemon(NAME, tmp_path, env=own_hub.env | {"HF_HOME": str(tmp_path / "hub")}).start(wait=False)
+    with ThreadPoolExecutor() as pool, ExitStack() as stack:
+        stack.push(daemon)
+        wait_until(lambda: daemon.sockets() and daemon.admin("status")["download"])
+        waiting = pool.submit(ask, daemon, [user("Hi.")])
+        assert ask(daemon, [user("Hi.")], model="here").text != "Other speaking."
+        assert [card["id"] for card in daemon.http.get("/v1/models").json()["data"]] == [NAME, "here"]
+        assert daemon.ctl("load", "here").returncode == 0
+        assert not waiting.done()
+        own_hub.large_files_may_end.set()
+        assert waiting.result().text == "Other speaking."

@@ -31,6 +31,11 @@ def digest_of(name):
     return hashlib.sha1(name.encode()).hexdigest()
 
 
+def file_in(path):
+    """The file that a hub address asks for, with its subfolder."""
+    return path.partition("/resolve/")[2].partition("/")[2]
+
+
 def script(path, line):
     path.write_text(f"#!/bin/sh\n{line}\n")
     path.chmod(0o755)
@@ -114,7 +119,7 @@ class Hub(ThreadingHTTPServer):
         self.models[name] = SimpleNamespace(files={"config.json": text}, sizes={"config.json": len(text)} | sizes)
 
     def add_folder(self, name, folder):
-        files = {file.name: file.read_bytes() for file in folder.iterdir()}
+        files = {str(file.relative_to(folder)): file.read_bytes() for file in folder.rglob("*") if file.is_file()}
         self.models[name] = SimpleNamespace(files=files, sizes={file: len(data) for file, data in files.items()})
 
     def __exit__(self, *_):
@@ -143,7 +148,7 @@ class HubRequest(BaseHTTPRequestHandler):
         self.send_response(200 if size else 404)
         self.send_header("Content-Length", str(size))
         self.send_header("X-Repo-Commit", self.COMMIT)
-        self.send_header("ETag", f'"{digest_of(Path(self.path).name)}"')
+        self.send_header("ETag", f'"{digest_of(file_in(self.path))}"')
         self.end_headers()
         return body
 
@@ -163,7 +168,7 @@ class HubRequest(BaseHTTPRequestHandler):
                 listing = json.dumps({"id": name, "sha": self.COMMIT, "siblings": files}).encode()
                 return listing, len(listing)
             if path.startswith(f"/{name}/resolve/"):
-                file = path.rpartition("/")[2]
+                file = file_in(path)
                 return model.files.get(file, b""), model.sizes.get(file, 0)
         return b"", 0
 

@@ -19,7 +19,7 @@ app = typer.Typer(no_args_is_help=True, help="Look at or clean the cache, with t
 CacheDir = Annotated[str | None, typer.Option(help="The cache folder, if it is not the daemon's.")]
 
 
-def _maintain(cache_dir: str | None, action: str, *arguments: Any) -> client.Json:
+def maintain(cache_dir: str | None, action: str, *arguments: Any) -> client.Json:
     """Run a cache action through the daemon if it holds the folder, and else on the folder itself."""
     running = client.status_if_running()
     if cache_dir:
@@ -79,13 +79,13 @@ def _parsed(flag: str, text: str | None, parse: Callable[[str], float]) -> float
 @app.command()
 def ls(cache_dir: CacheDir = None, as_json: AsJson = False) -> None:
     """List each model's tree and its sessions."""
-    show(_maintain(cache_dir, "ls"), as_json, "cache:cache")
+    show(maintain(cache_dir, "ls"), as_json, "cache:cache")
 
 
 @app.command()
 def verify(cache_dir: CacheDir = None, as_json: AsJson = False) -> None:
     """Read every record, and set the damaged ones aside. Exits 1 if there were any."""
-    report = _maintain(cache_dir, "verify")
+    report = maintain(cache_dir, "verify")
     show(report, as_json, "cache:verified")
     raise typer.Exit(bool(report["bad"]))
 
@@ -104,7 +104,7 @@ def prune(
     size = _parsed("--max-bytes", max_bytes, parse_bytes)
     seconds = _parsed("--older-than", older_than, parse_duration)
     action = "preview" if dry_run else "prune"
-    report = _maintain(cache_dir, action, size, seconds)
+    report = maintain(cache_dir, action, size, seconds)
     show(report, as_json, "cache:pruned")
 
 
@@ -119,7 +119,7 @@ def clear(
     if session is None:
         if not yes and sys.stdin.isatty():
             typer.confirm("Remove every checkpoint?", abort=True)
-        report = _maintain(cache_dir, "clear")
+        report = maintain(cache_dir, "clear")
     else:
-        report = _maintain(cache_dir, "forget", session)
+        report = maintain(cache_dir, "forget", session)
     show(report, as_json, "cache:freed")

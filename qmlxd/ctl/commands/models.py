@@ -1,20 +1,33 @@
 """`qmlxctl models`, `pull`, `use`, `rm`, `load` and `unload`. Each imports its own part, so that others start fast."""
 
+import sys
 from typing import Annotated
 
 import msgspec
 import typer
 
+from qmlxd.core.errors import UserError, printable
 from qmlxd.ctl import client, wait
-from qmlxd.ctl.output import AsJson, note, show
+from qmlxd.ctl.output import AsJson, note, show, warn
 
 app = typer.Typer()
 
 
 @app.command()
-def models(as_json: AsJson = False) -> None:
+def models(
+    recommended: Annotated[bool, typer.Option("--recommended", help="List models to pull for this Mac.")] = False,
+    memory: Annotated[
+        int | None, typer.Option(metavar="GB", min=1, max=65536, help="Recommend for a Mac with this much memory.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
     """The models and presets that requests can name, with their size and context, and whether each fits."""
     status = client.status_if_running()
+    if recommended or memory:
+        from qmlxd.ctl.models.recommended import recommend
+
+        show(recommend(status, memory), as_json, "models:recommended")
+        return
     if not status:
         from qmlxd.ctl.models.setup import Setup
 
@@ -48,6 +61,55 @@ def pull(
     from qmlxd.ctl.models.pull import pull
 
     show(pull(setup, name, force), as_json, "models:pulled")
+
+
+@app.command()
+def use(
+    name: Annotated[str, typer.Argument(help="A name from `qmlxctl models`, or a folder.")], as_json: AsJson = False
+) -> None:
+    """Make a downloaded model the default: in the config file, whose other bytes stay, and in the running daemon.
+
+    The last default, if it is a hub model, is still served by its name.
+    """
+    from qmlxd.ctl.models.setup import Setup
+
+    setup = Setup.find()
+
+    from qmlxd.ctl.models.use import use
+
+    report = use(setup, name)
+    show(report, as_json, "models:used")
+    for override in [] if as_json else report["overrides"]:
+        warn(f"at a start, the file is overridden by {override['by']}. To end that, run: {override['command']}")
+
+
+@app.command()
+def rm(
+    name: Annotated[str, typer.Argument(help="A model that `pull` has fetched, or has begun to.")],
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Remove a pulled model's weights and checkpoints, pinned ones too, and end its open requests.
+
+    Files that `pull` did not fetch stay, and so does a model that the settings name.
+    """
+    from qmlxd.ctl.models.setup import Setup
+
+    setup = Setup.find()
+
+    from qmlxd.ctl.models.remove import remove
+    from qmlxd.ctl.views.models import removal_lines
+
+    def confirm(report: client.Json) -> None:
+        for line in removal_lines(report):
+            print(printable(line), file=sys.stderr if as_json else sys.stdout, flush=True)
+        if yes:
+            return
+        if not sys.stdin.isatty():
+            raise UserError("nothing is removed, because there is no terminal to ask on; add --yes")
+        typer.confirm("Remove it?", abort=True, err=True)
+
+    show(remove(setup, name, confirm), as_json, "models:removed")
 
 
 @app.command()

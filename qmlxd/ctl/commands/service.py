@@ -37,6 +37,7 @@ def install(
     if dry_run:
         sys.stdout.buffer.write(installation.plist)
         return
+    is_first = not installed.plist_path().exists()
     had_key = keys.was_installed()
     stderr_since = diagnose.stderr_size(paths.stderr_file())
     launchctl.install(installation)
@@ -45,6 +46,17 @@ def install(
     _report_start(status)
     if had_key and not status.api_key:
         warn("the service had an API key and now has none; to keep one, install again with QMLXD_API_KEY set")
+    if is_first:
+        _name_larger_models(status)
+
+
+def _name_larger_models(status: Status) -> None:
+    """Tell a user who has not chosen a model what else would fit."""
+    from qmlxd.ctl.models.recommended import larger_than_the_default
+
+    if larger := larger_than_the_default(status):
+        print(f"This Mac has room for larger models than the default: {', '.join(larger)}.")
+        print("`qmlxctl models --recommended` compares them, and `qmlxctl pull NAME` fetches one.")
 
 
 @app.command()

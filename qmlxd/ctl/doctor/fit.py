@@ -3,7 +3,7 @@
 from qmlxd.core.units import format_bytes
 from qmlxd.ctl.doctor import Finding
 
-_SHORT_CONTEXT = 32_768
+SHORT_CONTEXT = 32_768
 _SMALLER = "Choose a smaller model or quantisation, or lower max_context if you set it."
 
 
@@ -12,7 +12,7 @@ def verdict(subject: str, needed_bytes: int, working_set: int, context: int) -> 
     if needed_bytes > working_set:
         return Finding("model", "fail", f"{subject} does not fit in memory: {needs}", _SMALLER)
     detail = f"{subject} fits in memory: {needs}"
-    if context < _SHORT_CONTEXT:
+    if context < SHORT_CONTEXT:
         advice = "Agents need more context: choose a model that has more, and leave max_context unset."
         return Finding("model", "warn", f"{detail}, which is short for an agent", advice)
     return Finding("model", "ok", detail)

@@ -14,18 +14,22 @@ class OutdatedPlist(NamedTuple):
 
 
 def check() -> OutdatedPlist | None:
-    """Compare the plist's version with ours. The command in the advice keeps the flags, variables and stored key."""
+    """Compare the plist's version with ours."""
     service = installed.here()
     if not service or service.version == __version__:
         return None
+    return OutdatedPlist(
+        f"the service was not installed by version {__version__}, and may run without its API key",
+        f"Install it again, from a shell that has its key and hub token, if any: {install_command(service)}",
+    )
+
+
+def install_command(service: installed.Installed) -> str:
+    """Return the shell command that installs this service, with its flags, variables and stored key."""
     words = [f"{name}={shlex.quote(value)}" for name, value in service.variables.items()]
     if key_file := keys.private_key_file(service):
         words.append(f'QMLXD_API_KEY="$(cat {shlex.quote(str(key_file))})"')
-    words.append(shlex.join(["qmlxctl", "service", "install", *service.arguments]))
-    return OutdatedPlist(
-        f"the service was not installed by version {__version__}, and may run without its API key",
-        f"Install it again, from a shell that has its key and hub token, if any: {' '.join(words)}",
-    )
+    return " ".join([*words, shlex.join(["qmlxctl", "service", "install", *service.arguments])])
 
 
 def warn_if_outdated() -> None:

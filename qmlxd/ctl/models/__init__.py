@@ -1,1 +1,1 @@
-"""What `qmlxctl models`, `pull`, `use` and `rm` do. Only `setup.py` may be imported before `Setup.find` has run."""
+"""What `qmlxctl models`, `pull`, `use` and `rm` do. Import the others only once `Setup.find` has run."""

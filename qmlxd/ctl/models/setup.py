@@ -3,16 +3,18 @@
 import os
 import re
 from dataclasses import dataclass
+from pathlib import Path
 
 from msgspec.structs import replace
 
+from qmlxd.core.request import Json
 from qmlxd.core.status import Status
 from qmlxd.ctl import client
 from qmlxd.ctl.launchd import installed
 from qmlxd.ctl.launchd.installed import Installed
 from qmlxd.models.names import match_name
 from qmlxd.models.pulled import PulledModels
-from qmlxd.settings import paths
+from qmlxd.settings import paths, settings
 from qmlxd.settings.settings import Settings, Table
 
 _HUB_ADDRESS = re.compile(r"(?:https?://)?(?:huggingface|hf)\.co/([^/]+/[^/?#]+)(?:/|/tree/main/?)?")
@@ -25,6 +27,7 @@ class Setup:
     config: str | None  # the config file, if one is named
     settings: Settings
     pulled: PulledModels
+    given_model: str | None  # what a daemon in the foreground has from its command line or its variables
 
     @classmethod
     def find(cls) -> "Setup":
@@ -33,13 +36,24 @@ class Setup:
         service = installed.here() if not status or status.service else None
         if service:
             service.apply_hub_variables(os.environ)
+        given = client.call("started_with") if status and not status.service else {}
         with installed.folders_of(service):
             pulled = PulledModels(paths.pulled_dir())
         if service and not client.options.config:
-            with installed.folders_of(service):
-                settings = service.settings()
-            return cls(status, service, service.named_config(), settings, pulled)
-        return cls(status, service, client.options.config, client.configured(), pulled)
+            return cls(status, service, service.named_config(), service.settings(), pulled, None)
+        config = client.options.config or given.get("config")
+        return cls(status, service, config, client.configured(config), pulled, given.get("model"))
+
+    def config_file(self) -> Path:
+        """Return the file that the daemon reads, whether or not it exists."""
+        with installed.folders_of(self.service):
+            variables = self.service.variables if self.service else os.environ
+            return settings.config_path(self.config, variables) or paths.config_file()
+
+    def file_values(self) -> Json:
+        """Return what that file itself says, with no flag or variable on top."""
+        file = self.config_file()
+        return settings.read_file(file) if file.exists() else {}
 
     def served(self) -> dict[str, Settings]:
         """Return the settings of each name that the next start would serve, the default first."""

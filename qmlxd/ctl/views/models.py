@@ -1,4 +1,4 @@
-"""The views of `qmlxctl models`, `pull`, `load` and `unload`."""
+"""The views of `qmlxctl models`, `pull`, `use`, `rm`, `load` and `unload`."""
 
 import json
 import shlex
@@ -27,6 +27,52 @@ def models(report: Json) -> RenderableType:
         elif model["error"]:
             notes.append(plain(f"{model['name']}: {model['error']}", "red"))
     return Group(make_table(["Name", "Size", "Context", "Fits", "State"], rows), *notes)
+
+
+def recommended(report: Json) -> RenderableType:
+    usable = format_bytes(report["working_set_bytes"])
+    memory = f"{format_bytes(report['memory_bytes'])} of memory, of which a model may use {usable}"
+    if not report["models"]:
+        return plain(f"No recommended model fits in {memory}. `qmlxctl doctor NAME` judges any other.")
+    rows = [
+        [each["name"], format_bytes(each["size_bytes"]), each["context"], each["about"]] for each in report["models"]
+    ]
+    advice = "Run `qmlxctl pull NAME`, then `use NAME`. `doctor NAME` judges any hub model."
+    return Group(plain(f"For {memory}:"), make_table(["Name", "Size", "Context", ""], rows), plain(advice))
+
+
+def used(report: Json) -> RenderableType:
+    restart = f"run `{report['restart']}`" if report["restart"] else "restart it"
+    lines = [f"Set the default model to {report['name']} in {report['file']}."]
+    if report["in_force"]:
+        lines.append("The running daemon has followed: its next request for the default gets that model.")
+    elif report["running"]:
+        lines.append(f"The running daemon keeps its default until its next start: {restart}.")
+    else:
+        lines.append("It holds from the daemon's next start.")
+    if report["also_applies"]:
+        now = f" (to have that now, {restart})" if report["in_force"] else ""
+        lines.append(f"From the next start{now}, these settings apply to it too:")
+        lines += [f"  {each}" for each in report["also_applies"]]
+    return Group(*map(plain, lines))
+
+
+def removal_lines(report: Json) -> list[str]:
+    """Say what `rm` is about to do."""
+    weights = format_bytes(report["weight_bytes"])
+    checkpoints = format_bytes(report["checkpoint_bytes"])
+    lines = [f"Removing {report['name']} frees {weights} of weights and {checkpoints} of checkpoints."]
+    if report["kept_in"]:
+        lines.append(f"The weights in {report['kept_in']} stay, because `pull` did not fetch them.")
+    if report["pinned_sessions"]:
+        lines.append(f"These pinned sessions lose their checkpoints on it: {', '.join(report['pinned_sessions'])}.")
+    if report["open_requests"]:
+        lines.append(f"Its open requests ({report['open_requests']}) end with an error.")
+    return lines
+
+
+def removed(report: Json) -> RenderableType:
+    return plain(f"Removed {report['name']}, and freed {format_bytes(report['freed_bytes'])}.")
 
 
 def pulled(report: Json) -> RenderableType:

@@ -84,7 +84,8 @@ class AdminCommands:
             case "clear":
                 return self._clear_all()
         with self._maintenance_lock:
-            return Maintenance(self._folder, self._served_stores()).run(action, arguments)
+            stores = self._stores.open if action == "remove_model" else self._served_stores()  # it picks by name
+            return Maintenance(self._folder, stores).run(action, arguments)
 
     def _clear_all(self) -> Json:
         """Remove all that can go, and fail if an open request has kept its conversation."""

@@ -1,5 +1,7 @@
 """The admin commands about models. Each runs on its own thread, and calls into the event loop."""
 
+import os
+import sys
 from contextlib import suppress
 
 from anyio import from_thread
@@ -14,6 +16,17 @@ from qmlxd.daemon.models.registry import ModelEntry, ModelRegistry
 from qmlxd.daemon.models.served_model import ServedModel
 from qmlxd.daemon.models.swapper import ModelSwapper
 from qmlxd.daemon.sidecar.sidecar import Sidecar
+from qmlxd.settings import flags, settings
+
+
+def started_with() -> Json:
+    """Say which config file this process was given, and which model in place of that file's."""
+    given = flags.parse(sys.argv[1:])
+    is_named = given.config or os.environ.get("QMLXD_CONFIG")
+    return {
+        "config": str(settings.config_path(given.config)) if is_named else None,
+        "model": given.settings["model"] or os.environ.get("QMLXD_MODEL"),
+    }
 
 
 class ModelCommands:

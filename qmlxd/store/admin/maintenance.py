@@ -14,7 +14,7 @@ from qmlxd.core.errors import UserError
 from qmlxd.core.request import Json
 from qmlxd.store.admin import listing, prune
 from qmlxd.store.admin.tree_admin import SyncFailure
-from qmlxd.store.disk.folder import Folder, file_sizes, quarantined_files, remove_tree_if_empty
+from qmlxd.store.disk.folder import Folder, file_sizes, quarantined_files, read_info, remove_tree_if_empty
 from qmlxd.store.disk.scan import TreeFolder
 from qmlxd.store.store import Store, StoreOptions
 from qmlxd.util import blobs
@@ -44,6 +44,7 @@ class Maintenance:
             "verify": self.verify,
             "prune": self.prune,
             "clear": self.clear,
+            "remove_model": self.remove_model,
         }
         return actions[action](*arguments)
 
@@ -90,6 +91,19 @@ class Maintenance:
         problems += map(self._sync, self._active)
         _require(*problems, failure="cannot clear the cache")
         return self._freed(before)
+
+    def remove_model(self, model: str) -> Json:
+        """Remove the trees made under a model's name, pinned or not. One that another served model shares stays."""
+        freed = 0
+        for path in listing.other_trees(self._folder.root, self._active):
+            if (info := read_info(path)) and info.model == model:
+                sizes = file_sizes(path)
+                _require(*_delete(sizes))
+                remove_tree_if_empty(path)
+                freed += sum(sizes.values())
+        for store in self._active:
+            store.recount()
+        return {"folder": str(self._folder.root), "freed_bytes": freed, "bytes": self._size()}
 
     def forget(self, session: str, forget_elsewhere: Callable[[str], bool] = lambda session: False) -> Json:
         """Remove a session's text from every tree. What other sessions share with it stays.

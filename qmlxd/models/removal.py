@@ -1,0 +1,72 @@
+"""Deletes what `qmlxctl pull` has fetched from the hub's cache, and leaves what other tools or the user have there."""
+
+import os
+import shutil
+from contextlib import suppress
+from pathlib import Path
+
+from huggingface_hub.file_download import are_symlinks_supported, repo_folder_name
+
+from qmlxd.models.pulled import PulledModel
+from qmlxd.util import volumes
+
+_BOOKKEEPING = ("refs", "trees", ".no_exist")  # the library's notes on a repository
+
+
+class Removal:
+    """The files of a record that are still as `pull` made them, and that no other revision uses."""
+
+    def __init__(self, model: PulledModel) -> None:
+        self._repos: dict[Path, list[Path]] = {}
+        repo_name = repo_folder_name(repo_id=model.name, repo_type="model").casefold()
+        for file in map(Path, model.files):
+            repo = next((parent for parent in file.parents if parent.name.casefold() == repo_name), None)
+            if repo:
+                self._repos.setdefault(repo, []).append(file)
+        self.files = [file for repo, recorded in self._repos.items() for file in _deletable(repo, recorded)]
+        self.num_bytes = sum(file.lstat().st_size for file in self.files if not file.is_symlink())
+
+    def delete(self) -> None:
+        for file in self.files:
+            file.unlink(missing_ok=True)
+        for repo in self._repos:
+            _remove_if_empty(repo)
+
+
+def _deletable(repo: Path, recorded: list[Path]) -> list[Path]:
+    volumes.probe_volume(repo)  # the files of an unplugged disk are not gone
+    blobs = repo / "blobs"
+    present = [file for file in recorded if _is_really_in(repo, file)]
+    links = [file for file in present if file.is_relative_to(repo / "snapshots") and _is_as_made(file, blobs)]
+    others = {file for file in _files_in(repo / "snapshots") if file.is_symlink()}.difference(links)
+    in_use = {link.readlink().name for link in others}
+    return [*links, *(file for file in present if file.parent == blobs and file.name not in in_use)]
+
+
+def _is_really_in(repo: Path, file: Path) -> bool:
+    """Whether a file exists, and no link on the way leads to a folder of the user's."""
+    is_file = file.is_symlink() or file.is_file()
+    return is_file and file.parent.resolve() == repo.resolve() / file.parent.relative_to(repo)
+
+
+def _is_as_made(file: Path, blobs: Path) -> bool:
+    """Whether a snapshot's file links to a blob. A plain one is the user's edit, except on a disk with no links."""
+    if file.is_symlink():
+        return (file.parent / file.readlink()).parent.resolve() == blobs.resolve()
+    return not are_symlinks_supported(blobs.parent)
+
+
+def _files_in(folder: Path) -> list[Path]:
+    return [Path(top, name) for top, _, names in os.walk(folder) for name in names]
+
+
+def _remove_if_empty(repo: Path) -> None:
+    for part in (repo / "snapshots", repo / "blobs"):
+        for folder, _, _ in os.walk(part, topdown=False):
+            with suppress(OSError):
+                Path(folder).rmdir()
+    if not any(os.path.lexists(repo / part) for part in ("snapshots", "blobs")):
+        for part_name in _BOOKKEEPING:
+            shutil.rmtree(repo / part_name, ignore_errors=True)
+        with suppress(OSError):
+            repo.rmdir()
