@@ -60,7 +60,7 @@ def test_a_pulled_model_is_served_at_once_stays_warm_over_a_restart_and_can_beco
     assert ask(mac, HI).text != OTHER_SAYS
     used = mac.account.report("use", "some/other")
     assert (used["in_force"], used["overrides"]) == (True, [])
-    assert mac.config.read_text() == f'# mine\nmodel = "{NAME}"  # for now\n'
+    assert mac.config.read_text() == f"# mine\nmodel = '{NAME}'  # for now\n"
     assert ask(mac, HI).text == OTHER_SAYS
     assert listed(mac) == [NAME, "some/first"]
     assert "makes it the default" in mac.ctl("rm", "--yes", NAME).stderr

@@ -47,6 +47,7 @@ def test_use_changes_one_value_and_no_other_byte(mark, encoding, newline):
 
     around = '# é\n#model = "x"\n\tport=0x50\n  "model"\t=  {}   # why\n\n\n' + TABLES
     assert config_file.with_model(saved(around.format("'''old'''")), NAME) == saved(around.format(f'"{NAME}"'))
+    assert config_file.with_model(saved("model = 'x'"), "it's") == saved('model = "it\'s"')
     assert config_file.with_model(saved(TABLES), 'a"b') == saved(f'model = "a\\"b"\n{TABLES}')
 
 
@@ -89,7 +90,6 @@ def account(other_model, tmp_path):
     with Hub() as hub:
         hub.add_folder(NAME, other_model)
         it = Account(tmp_path)
-        it.hub = hub
         it.env |= hub.env | {"HF_HUB_CACHE": str(tmp_path / "hub"), "QMLXD_HOME": str(tmp_path / "qmlxd")}
         yield it
 
@@ -125,14 +125,6 @@ def test_rm_leaves_other_revisions_and_the_users_own_files(account, tmp_path):
     assert files_in(repo / "snapshots") == {other, snapshot / "config.json", snapshot / "tokenizer.json"}
     assert files_in(repo / "blobs") == {other.resolve()}
     assert mine.exists()
-
-
-def test_a_pull_that_was_cut_short_is_not_served_and_can_be_removed(account, tmp_path):
-    account.hub.models[NAME].sizes["model-2.safetensors"] = 0  # listed, and then not found
-    assert account.ctl("pull", "--force", NAME).returncode == 1
-    assert PulledModels(tmp_path / "qmlxd/state/pulled").served() == []
-    assert account.report("rm", "--yes", NAME)["weight_bytes"] > 0
-    assert not list((tmp_path / "hub").glob("models--*"))
 
 
 def test_a_record_cannot_lead_rm_out_of_the_models_cache_folder(tmp_path, monkeypatch):

@@ -64,7 +64,7 @@ class Forked:
 def _run(module, arguments, env, cwd, outputs, group):
     os.setpgid(0, group)
     os.chdir(cwd)
-    may_use_the_hub = "qmlxctl" not in arguments[0] or {"doctor", "models", "pull"} & set(arguments)
+    may_use_the_hub = "qmlxctl" not in arguments[0] or {"doctor", "models", "pull", "rm", "use"} & set(arguments)
     if may_use_the_hub and _changes(env, READ_BY_THE_HUB):  # its library reads them at import
         _forget("huggingface_hub", "qmlxd")
     os.environ.clear()

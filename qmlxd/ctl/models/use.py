@@ -25,12 +25,14 @@ _VARIABLE = "QMLXD_MODEL"
 def use(setup: Setup, typed: str) -> Json:
     """Returns the report of `qmlxctl use`."""
     name, chosen = setup.resolve(typed)
-    folder = _require_chat_model(setup, name, chosen)
+    # The daemon may have another HF_HOME than this shell.
+    found_by_daemon = client.call("read_pulled", None)["folders"] if setup.status else {}
+    folder = _require_chat_model(name, chosen, setup.pulled_to(chosen.model) or found_by_daemon.get(chosen.model))
     file = setup.config_file()
     config_file.set_model(file, _value_for(setup, name, chosen.model, folder))
     last = _last_default(setup)
     for model in (last, chosen.model):
-        _keep_serving(setup, model)
+        _keep_serving(setup, model, found_by_daemon.get(model))
     has_changed = last != chosen.model
     return {
         "name": name,
@@ -56,10 +58,10 @@ def _value_for(setup: Setup, name: str, model: str, folder: Path) -> str:
     return model if is_hub_name(model) else str(folder.absolute())
 
 
-def _require_chat_model(setup: Setup, name: str, chosen: Settings) -> Path:
+def _require_chat_model(name: str, chosen: Settings, known_folder: str | None) -> Path:
     """Return the model's folder. A default that cannot be served would keep the daemon from starting."""
     try:
-        folder = locate_on_disk(chosen.model, setup.pulled_to(chosen.model))
+        folder = locate_on_disk(chosen.model, known_folder)
     except NotDownloadedError as error:
         raise UserError(f"{name} is not downloaded; first run: qmlxctl pull {shlex.quote(name)}") from error
     if is_head(folder):
@@ -83,11 +85,11 @@ def _last_default(setup: Setup) -> str:
     return setup.settings.by_name()[setup.settings.model_name].model
 
 
-def _keep_serving(setup: Setup, model: str) -> None:
+def _keep_serving(setup: Setup, model: str, known_folder: str | None) -> None:
     """Record a hub model on this disk as `pull` would, so that it is served even when it is not the default."""
     if is_hub_name(model) and not setup.pulled_to(model):
         with suppress(UserError), setup.pulled.editing(model, wait=False) as record:
-            record.set_folder(locate_on_disk(model, None))
+            record.set_folder(locate_on_disk(model, known_folder))
 
 
 def _tell_the_daemon(setup: Setup, name: str) -> bool:

@@ -58,7 +58,7 @@ class ModelCommands:
         """Serve the models that are pulled now, and stop serving those that are not.
 
         `model` is opened, so that its first request need not wait for its weights to be hashed.
-        Returns the model of each name that the daemon would serve without any pull.
+        Returns the model of each name that the daemon would serve without any pull, and the folders that it has found.
         """
         for source in from_thread.run(self._registry.read_pulled):
             from_thread.run_sync(self._sidecar.remove, source)
@@ -66,7 +66,10 @@ class ModelCommands:
         if entry := self._registry.find(model):
             self._try_to_open(entry)
         entries = [self._registry.default, *self._registry.configured.values()]
-        return {"configured": {entry.name: entry.source.settings.model for entry in entries}}
+        return {
+            "configured": {entry.name: entry.source.settings.model for entry in entries},
+            "folders": {each.settings.model: str(each.folder) for each in self._registry.sources if each.folder},
+        }
 
     def use(self, name: str) -> Json:
         """Make a served model the default until the daemon ends. It is loaded by its first request."""
