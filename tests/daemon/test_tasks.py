@@ -12,18 +12,19 @@ from tools.process import PATIENCE, Daemon
 
 # Each task is made to die as soon as the file `die` exists in the daemon's home.
 DIES = """
-import os, anyio
+import contextlib, os, anyio
 from qmlxd.cli import main
 from qmlxd.daemon import tasks
 start = tasks.Tasks.start
 
 def start_doomed(self, part, work):
     async def doomed():
-        async with anyio.create_task_group() as group:
-            group.start_soon(work)
-            while not os.path.exists("die"):
-                await anyio.sleep(0.02)
-            group.cancel_scope.cancel()
+        with contextlib.suppress(ExceptionGroup):  # a server that is cancelled in mid-request raises one
+            async with anyio.create_task_group() as group:
+                group.start_soon(work)
+                while not os.path.exists("die"):
+                    await anyio.sleep(0.02)
+                group.cancel_scope.cancel()
         raise ValueError("out of order")
     return start(self, part, doomed if part == {part!r} else work)
 
