@@ -124,7 +124,8 @@ class EngineClient:
             return ModelCard(entry.name, context=None, reads_images=False)  # it is downloading
         try:
             if await self._registry.runs_in_sidecar(entry):
-                return ModelCard(entry.name, (await self._sidecar.measure(entry)).context, False, entry.source.task)
+                footprint = await self._sidecar.supervisor.measure(entry)
+                return ModelCard(entry.name, footprint.context, reads_images=False, task=entry.source.task)
             served_model = await self._registry.served_model_for(entry)
         except RequestError:
             return ModelCard(entry.name, context=None, reads_images=False, task=entry.source.task)

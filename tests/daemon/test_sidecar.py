@@ -26,18 +26,18 @@ COMMAND = (
     f"""{PATCH}
 import dataclasses
 from qmlxd.cli import main
-from qmlxd.daemon.sidecar.sidecar import Sidecar
+from qmlxd.daemon.sidecar.supervisor import Supervisor
 from qmlxd.engine import device
 from qmlxd.engine.loading import model
 device.working_set = lambda: {WORKING_SET}
 def heavy_plan(dims, *sizes, make_plan=model.make_plan):
     return make_plan(dataclasses.replace(dims, token_bytes=32768, num_kv_layers=8), *sizes)
 model.make_plan = heavy_plan
-def unload_idle_models(sidecar, unload=Sidecar._unload_idle_models):
-    for small in sidecar.models.values():
+def unload_idle_models(supervisor, unload=Supervisor._unload_idle_models):
+    for small in supervisor.models.values():
         small.last_used -= 3600 * os.path.exists("idle")
-    unload(sidecar)
-Sidecar._unload_idle_models = unload_idle_models
+    unload(supervisor)
+Supervisor._unload_idle_models = unload_idle_models
 main()
 """,
 )

@@ -122,7 +122,7 @@ class AdminCommands:
             self._responses.forget(name)
             self._collector.forget(name)
         if self._sidecar:
-            from_thread.run_sync(self._sidecar.forget_prompts)
+            from_thread.run_sync(self._sidecar.supervisor.forget_prompts)
         self._loader.images.forget()  # all of them: a digest does not say whose it is
         try:
             with self._maintenance_lock:

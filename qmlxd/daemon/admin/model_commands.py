@@ -61,7 +61,7 @@ class ModelCommands:
         Returns the model of each name that the daemon would serve without any pull, and the folders that it has found.
         """
         for source in from_thread.run(self._registry.read_pulled):
-            from_thread.run_sync(self._sidecar.remove, source)
+            from_thread.run_sync(self._sidecar.supervisor.remove, source)
             from_thread.run(self._swapper.remove, source)
         if entry := self._registry.find(model):
             self._try_to_open(entry)
@@ -83,7 +83,7 @@ class ModelCommands:
         """Return all that an agent's set-up needs to know of a model. No weights are loaded."""
         entry = self._registry.named(name)
         if self._runs_in_sidecar(entry) and entry.source.task == "generate":
-            from_thread.run(self._sidecar.measure, entry)
+            from_thread.run(self._sidecar.supervisor.measure, entry)
             return self._status_builder.model(entry)
         takes_tools = self._served_model(entry).frontend.takes_tools
         return replace(self._status_builder.model(entry), tools=takes_tools)
@@ -100,7 +100,7 @@ class ModelCommands:
         loaded = self._loader.loaded or self._swapper.loading
         from_thread.run(self._swapper.unload)
         report: Json = {"unloaded": self._registry.source_of(loaded).settings.model_name if loaded else None}
-        if small_models := from_thread.run(self._sidecar.unload):
+        if small_models := from_thread.run(self._sidecar.supervisor.unload):
             report["small_models"] = small_models
         return report
 
@@ -113,7 +113,7 @@ class ModelCommands:
     def _try_to_open(self, entry: ModelEntry) -> None:
         with suppress(RequestError):
             if self._runs_in_sidecar(entry):
-                from_thread.run(self._sidecar.measure, entry)
+                from_thread.run(self._sidecar.supervisor.measure, entry)
             else:
                 self._served_model(entry)
 

@@ -82,10 +82,10 @@ class StatusBuilder:
             status.images = served_model.sees_images
             status.tools = served_model.takes_tools
             status.max_num_seqs = served_model.max_num_seqs(entry.defaults.max_num_seqs)
-        if (small := self.sidecar.models.get(source)) and (footprint := small.footprint):
+        if (small := self.sidecar.supervisor.models.get(source)) and (footprint := small.footprint):
             status.weight_bytes = footprint.weight_bytes
             status.context = footprint.context
-            status.fits = self.sidecar.fits(small, footprint)
+            status.fits = self.sidecar.supervisor.fits(small, footprint)
             status.images = False
             status.max_num_seqs = footprint.max_num_seqs
         return status
@@ -96,7 +96,7 @@ class StatusBuilder:
             return "loading"
         if source.served_model and source.served_model is self.loader.loaded:
             return "loaded"
-        if (small := self.sidecar.models.get(source)) and small.state != "unloaded":
+        if (small := self.sidecar.supervisor.models.get(source)) and small.state != "unloaded":
             return small.state
         if (download := self.download.status) and download.model == source.settings.model:
             return "downloading"

@@ -1,46 +1,31 @@
-"""Serves the small models' requests through the sidecar. It runs on the event loop; any thread may ask for `status`.
-
-A model is loaded by its first request, if it fits in the memory that the large model leaves, and is unloaded after
-`idle_unload`. The process lives while it holds a model. When the large model needs the memory, the process is killed,
-which frees all of it at once. That fails its open requests, as a crash does, and the next request starts a new one.
-"""
+"""Relays the small models' requests to the sidecar, and their answers back. It runs on the event loop."""
 
 import asyncio
-import itertools
-import math
 import time
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 import anyio
-import structlog
-from msgspec.structs import replace
 
 from qmlxd.api.adapter import new_id
 from qmlxd.api.backend import Accepted
-from qmlxd.core.errors import RequestError, UserError
+from qmlxd.core.errors import RequestError
 from qmlxd.core.events import Done, Failed
 from qmlxd.core.pooling import PoolingRequest, PoolingResult
 from qmlxd.core.progress import Progress
 from qmlxd.core.request import Request
 from qmlxd.core.status import SidecarRequest, SidecarStatus
-from qmlxd.core.units import MiB, format_bytes
-from qmlxd.daemon.models.deadlines import max_read_seconds, read_deadline
 from qmlxd.daemon.models.loader import ModelLoader
-from qmlxd.daemon.models.registry import ModelEntry, ModelRegistry, ModelSource, refusal, removal
+from qmlxd.daemon.models.registry import ModelEntry, ModelRegistry
 from qmlxd.daemon.models.served_model import CANCELLED
 from qmlxd.daemon.sidecar import messages
-from qmlxd.daemon.sidecar.process import SidecarProcess
-from qmlxd.daemon.sidecar.small_model import Footprint, SmallModel, read_footprint
+from qmlxd.daemon.sidecar.small_model import SmallModel
+from qmlxd.daemon.sidecar.supervisor import Supervisor
 from qmlxd.daemon.tasks import Tasks
 from qmlxd.scheduler.job import Emit
 from qmlxd.settings.settings import Settings
 from qmlxd.telemetry.metrics import Metrics
-
-log = structlog.get_logger()
-PROCESS_BYTES = 384 * MiB  # Python, transformers, MLX and a tokenizer or two
-_POLL_SECONDS = 0.05
 
 
 @dataclass(eq=False)
@@ -57,29 +42,16 @@ class _OpenRequest:
 
 
 class Sidecar:
-    """Admits small models, supervises their process, and relays their requests."""
+    """Holds the open requests. Any thread may call `open_requests` and `status`."""
 
     def __init__(
         self, settings: Settings, tasks: Tasks, registry: ModelRegistry, loader: ModelLoader, metrics: Metrics
     ) -> None:
-        self.models: dict[ModelSource, SmallModel] = {}  # replaced whole, so that other threads can walk it
-        self._settings = settings
+        self.supervisor = Supervisor(settings, tasks, registry, loader, metrics, self._receive, self._fail_sent)
         self._tasks = tasks
-        self._registry = registry
-        self._loader = loader
         self._metrics = metrics
-        self._spare_memory = loader.spare_memory
-        self._spare_memory.reclaim = partial(asyncio.get_running_loop().call_soon_threadsafe, self._give_way)
-        self._process: SidecarProcess | None = None
         self._requests: dict[str, _OpenRequest] = {}
-        self._keys = itertools.count(1)
-        self._active_bytes = 0
-        self._refusal: RequestError | None = None
-        metrics.sidecar_bytes.set_function(lambda: self._spare_memory.lent_bytes)
-        metrics.sidecar_models.set_function(lambda: sum(model.state == "loaded" for model in self.models.values()))
         metrics.sidecar_open_requests.set_function(lambda: len(self._requests))
-
-    # Requests
 
     async def submit(self, entry: ModelEntry, request: Request, id: str, arrived: float, emit: Emit) -> Accepted:
         opened = self._open(id, entry, emit, request.session)
@@ -94,19 +66,42 @@ class Sidecar:
         result: PoolingResult = await self._ask(self._open(new_id(f"{entry.source.task}-"), entry), request)
         return result
 
+    async def load(self, entry: ModelEntry) -> None:
+        await self._ask(self._open(new_id("load-"), entry), None)
+
     def cancel(self, id: str) -> bool:
         """Stop a request, and return whether it was open."""
         return id in self._requests and self._fail(self._requests[id], CANCELLED)
 
     def open_requests(self) -> list[Progress]:
-        """List the open requests' ids and sessions. Any thread may call this."""
+        """List the open requests' ids and sessions."""
         requests = self._requests.copy().values()
         return [Progress(opened.id, opened.session or "", 0, 0, 0, opened.arrived) for opened in requests]
 
+    def status(self) -> SidecarStatus | None:
+        supervisor = self.supervisor
+        process = supervisor.process
+        now = time.monotonic()
+        requests = [
+            SidecarRequest(opened.id, opened.name, round(now - opened.arrived, 1))
+            for opened in self._requests.copy().values()
+        ]
+        if not process:
+            return SidecarStatus(None, 0, 0, requests) if requests else None
+        return SidecarStatus(process.pid, supervisor.planned_bytes, supervisor.active_bytes, requests)
+
+    def close(self, reason: RequestError) -> None:
+        """End every request and the process, and refuse later requests."""
+        for opened in list(self._requests.values()):
+            self._fail(opened, reason)
+        self.supervisor.close(reason)
+
     def _open(self, id: str, entry: ModelEntry, emit: Emit | None = None, session: str | None = None) -> _OpenRequest:
-        if self._refusal:
-            raise self._refusal
-        self._requests[id] = _OpenRequest(id, entry.name, self._model_of(entry.source), emit, session)
+        if self.supervisor.refusal:
+            raise self.supervisor.refusal
+        model = self.supervisor.model_of(entry.source)
+        model.num_open += 1
+        self._requests[id] = _OpenRequest(id, entry.name, model, emit, session)
         return self._requests[id]
 
     async def _ask(self, opened: _OpenRequest, work: messages.Work) -> Any:
@@ -122,15 +117,12 @@ class Sidecar:
         return answer
 
     async def _send(self, opened: _OpenRequest, work: messages.Work) -> None:
-        model = opened.model
         try:
-            async with model.admitting:
-                if model.state == "unloaded":
-                    await self._admit(model, opened.name)
-                if opened.id in self._requests:
-                    assert self._process
-                    self._process.send(messages.Serve(opened.id, model.key, work))
-                    opened.is_sent = True
+            await self.supervisor.admit(opened.model, opened.name)
+            if opened.id in self._requests:
+                assert self.supervisor.process
+                self.supervisor.process.send(messages.Serve(opened.id, opened.model.key, work))
+                opened.is_sent = True
         except RequestError as error:
             self._fail(opened, error)
         except RecursionError:
@@ -140,8 +132,8 @@ class Sidecar:
         """End a request unless it has ended, and return whether it was open."""
         if opened.id not in self._requests:
             return False
-        if opened.is_sent and self._process:
-            self._process.send(messages.Cancel(opened.id))
+        if opened.is_sent and self.supervisor.process:
+            self.supervisor.process.send(messages.Cancel(opened.id))
         if not opened.answer.done():
             opened.answer.set_result(error)
         elif opened.emit:
@@ -149,201 +141,23 @@ class Sidecar:
         self._close(opened, "cancelled" if error.code == CANCELLED.code else "error")
         return True
 
+    def _fail_sent(self, model: SmallModel, error: RequestError) -> None:
+        for opened in list(self._requests.values()):
+            if opened.model is model and opened.is_sent:
+                self._fail(opened, error)
+
     def _close(self, opened: _OpenRequest, finish: str) -> None:
         del self._requests[opened.id]
+        opened.model.num_open -= 1
         opened.model.last_used = time.monotonic()
         self._metrics.sidecar_requests.labels(finish).inc()
 
-    # Models
-
-    async def measure(self, entry: ModelEntry) -> Footprint:
-        """Return a model's sizes, without loading it. Raises RequestError if it cannot be served."""
-        model = self._model_of(entry.source)
-        async with model.admitting:
-            return model.footprint or await self._measure(model, entry.name)
-
-    async def load(self, entry: ModelEntry) -> None:
-        await self._ask(self._open(new_id("load-"), entry), None)
-
-    async def unload(self) -> list[str]:
-        """Unload each model once it has no open request. Returns their names."""
-        names = []
-        for model in self.models.values():
-            while self._is_busy(model):
-                await anyio.sleep(_POLL_SECONDS)
-            if model.state != "unloaded":
-                self._unload(model)
-                names.append(model.source.settings.model_name)
-        return names
-
-    def remove(self, source: ModelSource) -> None:
-        """End the requests of a model that has lost its name, and forget it."""
-        if source in self.models:
-            self._drop(self.models[source], removal(source))
-            self.models = {each: model for each, model in self.models.items() if each is not source}
-
-    def forget_prompts(self) -> None:
-        """Unload the idle resident models, whose caches hold their last prompts."""
-        for model in self._in_memory:
-            if model.source.task == "generate" and not self._is_busy(model):
-                self._unload(model)
-
-    def fits(self, model: SmallModel, footprint: Footprint) -> bool:
-        """Whether a model is in memory, or would be admitted now."""
-        needed = _total_bytes([model, *self._busy_beside(model)])
-        return model.state != "unloaded" or not self._spare_memory.shortage(needed, footprint.device_working_set)
-
-    def _model_of(self, source: ModelSource) -> SmallModel:
-        if source not in self.models:
-            self.models = self.models | {source: SmallModel(source)}
-        return self.models[source]
-
-    async def _measure(self, model: SmallModel, name: str) -> Footprint:
-        source = model.source
-        try:
-            folder = await self._registry.locate(source)
-            assert source.task
-            with read_deadline(source.settings, weight_bytes=0):
-                model.footprint = await self._loader.opener.run(read_footprint, folder, source.task, source.settings)
-        except Exception as error:
-            model.footprint = None
-            self._registry.record_failure(source, error)
-            raise refusal(name, error) from error
-        assert model.footprint
-        return model.footprint
-
-    async def _admit(self, model: SmallModel, name: str) -> None:
-        """Borrow a model's memory, and begin to load it. Idle small models make room, the least recently used first."""
-        if model.footprint:  # so that a refusal reads no file
-            self._check_room(model, name)
-        footprint = await self._measure(model, name)  # its files may have changed
-        if self._refusal:
-            raise self._refusal
-        if model.source.is_removed:
-            raise removal(model.source)
-        while not self._spare_memory.borrow(_total_bytes([model, *self._in_memory]), footprint.device_working_set):
-            self._check_room(model, name)
-            if idle := [other for other in self._in_memory if not self._is_busy(other)]:
-                self._unload(min(idle, key=lambda other: other.last_used))
-        if (loaded := self._loader.loaded) and loaded.worker:
-            loaded.worker.follow_sidecar()
-        source = model.source
-        assert source.folder and source.task
-        model.state = "loading"
-        model.load_seconds_left = max_read_seconds(source.settings, footprint.weight_bytes)
-        model.key = next(self._keys)
-        settings = replace(source.settings, api_key=None)
-        self._running_process().send(messages.Load(model.key, source.folder, source.task, settings))
-
-    def _check_room(self, model: SmallModel, name: str) -> None:
-        assert model.footprint
-        others = self._busy_beside(model)
-        needed = _total_bytes([model])
-        shortage = self._spare_memory.shortage(_total_bytes([model, *others]), model.footprint.device_working_set)
-        if not shortage:
-            return
-        takers = []
-        if shortage.claimed_bytes:
-            takers.append(f"the large model and its running conversations take {format_bytes(shortage.claimed_bytes)}")
-        if others:
-            takers.append(f"other small models at work take {format_bytes(sum(each.planned_bytes for each in others))}")
-        message = f"the model {name!r} does not fit in memory: it needs {format_bytes(needed)}"
-        message += f" of {format_bytes(shortage.working_set)}" + "".join(f", and {each}" for each in takers)
-        raise RequestError(message, status=503, code="insufficient_memory")
-
-    @property
-    def _in_memory(self) -> list[SmallModel]:
-        return [model for model in self.models.values() if model.state != "unloaded"]
-
-    def _is_busy(self, model: SmallModel) -> bool:
-        return any(opened.model is model for opened in self._requests.copy().values())
-
-    def _busy_beside(self, model: SmallModel) -> list[SmallModel]:
-        return [other for other in self._in_memory if other is not model and self._is_busy(other)]
-
-    def _drop(self, model: SmallModel, reason: RequestError) -> None:
-        """End a model's requests, and unload it."""
-        for opened in list(self._requests.values()):
-            if opened.model is model and opened.is_sent:
-                self._fail(opened, reason)
-        if model.state != "unloaded":
-            self._unload(model)
-
-    def _unload(self, model: SmallModel) -> None:
-        assert self._process
-        model.state = "unloaded"
-        self._spare_memory.reduce_loan(_total_bytes(self._in_memory))
-        if self._in_memory:
-            self._process.send(messages.Unload(model.key))
-        else:
-            self._process.kill()
-            self._process = None
-        log.info("unloaded", model=model.source.settings.model, sidecar=True)
-
-    # The process
-
-    def status(self) -> SidecarStatus | None:
-        process = self._process
-        now = time.monotonic()
-        requests = [
-            SidecarRequest(opened.id, opened.name, round(now - opened.arrived, 1))
-            for opened in self._requests.copy().values()
-        ]
-        if not process:
-            return SidecarStatus(None, 0, 0, requests) if requests else None
-        return SidecarStatus(process.pid, self._spare_memory.lent_bytes, self._active_bytes, requests)
-
-    def close(self, reason: RequestError) -> None:
-        """End every request and the process, and refuse later requests."""
-        self._refusal = reason
-        for opened in list(self._requests.values()):
-            self._fail(opened, reason)
-        self._drop_all(reason)
-
-    def _running_process(self) -> SidecarProcess:
-        if not self._process:
-            self._process = SidecarProcess(self._receive, self._settings.stall_seconds)
-            self._active_bytes = 0
-            self._tasks.start("the sidecar", partial(self._supervise, self._process))
-            self._metrics.sidecar_starts.inc()
-        return self._process
-
-    async def _supervise(self, process: SidecarProcess) -> None:
-        ending = await process.run()
-        if process is self._process:
-            self._record_death(ending)
-
-    def _record_death(self, ending: str) -> None:
-        log.error(f"the sidecar {ending}")
-        message = f"the process that runs the small models {ending}; the next request starts a new one"
-        self._drop_all(RequestError(message, status=500, code="sidecar_failed"))
-
-    def _give_way(self) -> None:
-        if self._process:
-            log.info("the small models give their memory to the large one")
-            message = "the small models no longer fit in memory beside the large model and its running conversations"
-            self._drop_all(RequestError(message, status=503, code="insufficient_memory"))
-
-    def _drop_all(self, reason: RequestError) -> None:
-        for model in self._in_memory:
-            self._drop(model, reason)
-
-    def _receive(self, message: messages.ToDaemon) -> None:
-        match message:
-            case messages.Answer(id, value) if id in self._requests:
-                self._record_answer(self._requests[id], value)
-            case messages.Events(id) if id in self._requests:
-                self._relay(self._requests[id], message)
-            case messages.Loaded(key, error):
-                for model in self._in_memory:
-                    if model.key == key:
-                        self._record_load(model, error)
-            case messages.Heartbeat(active_bytes):
-                self._active_bytes = active_bytes
-                self._unload_idle_models()
-                self._end_stalled_load()
-            case messages.LogLine(level, fields):
-                getattr(log, level)(**fields, sidecar=True)
+    def _receive(self, message: messages.Answer | messages.Events) -> None:
+        opened = self._requests.get(message.id)  # it may have been cancelled
+        if opened and isinstance(message, messages.Answer):
+            self._record_answer(opened, message.value)
+        elif opened and isinstance(message, messages.Events):
+            self._relay(opened, message)
 
     def _record_answer(self, opened: _OpenRequest, value: object) -> None:
         if isinstance(value, RequestError):
@@ -365,31 +179,3 @@ class Sidecar:
                 self._close(opened, "done")
             case Failed():
                 self._close(opened, "error")
-
-    def _record_load(self, model: SmallModel, error: str | None) -> None:
-        source = model.source
-        if error:
-            self._registry.record_failure(source, UserError(error))
-            self._drop(model, refusal(source.settings.model_name, UserError(error)))
-            return
-        source.error = None
-        model.state = "loaded"
-        model.last_used = time.monotonic()
-        log.info("loaded", model=source.settings.model, sidecar=True, planned=format_bytes(model.planned_bytes))
-
-    def _unload_idle_models(self) -> None:
-        oldest = time.monotonic() - (self._settings.idle_unload or math.inf)
-        for model in self._in_memory:
-            if model.state == "loaded" and model.last_used < oldest and not self._is_busy(model):
-                self._unload(model)
-
-    def _end_stalled_load(self) -> None:
-        for model in self._in_memory:
-            if model.state == "loading":
-                model.load_seconds_left -= messages.HEARTBEAT_SECONDS
-                if model.load_seconds_left < 0:
-                    self._record_death("has stalled while it loaded a model")
-
-
-def _total_bytes(models: list[SmallModel]) -> int:
-    return PROCESS_BYTES + sum(model.planned_bytes for model in models) if models else 0

@@ -32,6 +32,7 @@ class SmallModel:
     state: Residence = "unloaded"
     key: int = 0  # of its last load
     load_seconds_left: float = 0  # until its load counts as stalled
+    num_open: int = 0  # requests
     last_used: float = 0
     admitting: anyio.Lock = field(default_factory=anyio.Lock)
 
