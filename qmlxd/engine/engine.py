@@ -22,6 +22,7 @@ from qmlxd.engine.loading.model import open_model
 from qmlxd.engine.loading.parallel import Shard
 from qmlxd.engine.memory import profile
 from qmlxd.engine.memory.arbiter import MemoryArbiter
+from qmlxd.engine.memory.plan import MemoryPlan
 from qmlxd.engine.mtp.cache import MTPCache
 from qmlxd.engine.protocol import (
     BufferId,
@@ -50,7 +51,7 @@ class MlxEngine:
         self._mtp = opened.mtp
         self._encoder = opened.vision_encoder
         self._model_info = opened.info
-        self._plan = opened.info.plan  # beside the sidecar
+        self._lent_bytes = 0
         self._kv_spec = opened.kv_spec
         self._arbiter = MemoryArbiter(opened.mtp, opened.vision_encoder)
         self._is_sharded = shard is not None
@@ -157,8 +158,13 @@ class MlxEngine:
 
     @on_device
     def lend_memory(self, num_bytes: int) -> None:
-        self._plan = self._model_info.plan.beside_sidecar(num_bytes)
+        self._lent_bytes = num_bytes
         device.release()
+
+    @property
+    def _plan(self) -> MemoryPlan:
+        plan = self._model_info.plan
+        return plan.beside_sidecar(self._lent_bytes) if self._lent_bytes else plan
 
     @on_device
     def prefill(self, cache: CacheId, tokens: list[int], prompt_length: int, logits: bool) -> None:
