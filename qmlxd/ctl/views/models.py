@@ -64,6 +64,7 @@ def removal_lines(report: Json) -> list[str]:
     lines = [f"Removing {report['name']} frees {weights} of weights and {checkpoints} of checkpoints."]
     if report["kept_in"]:
         lines.append(f"The weights in {report['kept_in']} stay, because `pull` did not fetch them.")
+        lines.append(f"To delete those too, run: hf cache rm model/{report['name']}")
     if report["pinned_sessions"]:
         lines.append(f"These pinned sessions lose their checkpoints on it: {', '.join(report['pinned_sessions'])}.")
     if report["open_requests"]:
