@@ -14,8 +14,8 @@ from qmlxd.core.request import Call, Message
 from qmlxd.core.tokens import TokenConstraint
 from qmlxd.reply.grammar.matcher import Grammar
 from qmlxd.reply.grammar.strict import StrictCalls
+from qmlxd.reply.loops import LoopDetector, ReplySection
 from qmlxd.reply.parser import StreamParser
-from qmlxd.reply.stopping import LoopDetector, ReplySection
 from qmlxd.util import jsontext
 
 _MAX_MARKER_TOKENS = 32

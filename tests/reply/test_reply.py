@@ -11,9 +11,9 @@ from qmlxd.core.output_format import OutputFormat
 from qmlxd.core.request import Tool
 from qmlxd.reply.arguments.writer import InvalidCallError
 from qmlxd.reply.formats.registry import detect
+from qmlxd.reply.loops import LoopDetector
 from qmlxd.reply.parser import StreamParser
 from qmlxd.reply.processor import OutputProcessor, SpecialTokens
-from qmlxd.reply.stopping import LoopDetector
 
 QWEN, HERMES, MISTRAL = (detect("", ["</think>"], parser) for parser in ("qwen3_coder", "json_tools", "mistral"))
 TYPES = {

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from qmlxd.reply import stopping
+from qmlxd.reply import loops
 from tests.support import Local, distance, user
 
 WILD = {"temperature": 50, "top_k": 0, "top_p": 1, "max_tokens": 12}
@@ -19,7 +19,7 @@ def local(model, tmp_path_factory):
 @pytest.fixture
 def short_loops(monkeypatch):
     """Any period that repeats for 20 tokens is a loop, so that a test needs few tokens."""
-    monkeypatch.setattr(stopping, "_RUNS_NEEDED", dict.fromkeys(stopping.LOOP_THRESHOLDS, 20))
+    monkeypatch.setattr(loops, "_RUNS_NEEDED", dict.fromkeys(loops.LOOP_THRESHOLDS, 20))
 
 
 def test_a_seed_of_minus_one_is_random(local):
