@@ -24,9 +24,9 @@ from tokenizers import Tokenizer
 from tools.scripted_model import train_tokenizer
 
 FAMILIES = json.loads(Path(__file__).with_name("parrot_families.json").read_text())
-BITS, MEMORY, MAX_CUES = 16, 32, 14  # a token's code; how many of the last tokens tell places apart
-ONE = BITS * MEMORY  # the codes of this token and of those before it stand below
-CUE, LATCH, SAID = ONE + 1, ONE + 16, ONE + 32
+BITS, MAX_CUES = 16, 14  # the first is the width of a token's code
+# The residual stream: a constant, the cues, their latches, and the codes of this token and of those before it.
+ONE, CUE, LATCH, CODES = 0, 1, 16, 32
 SKETCH = """
 {%- if tools %}{{ tools | map(attribute="function.name") | join(" ") }}{% endif %}
 {%- for message in messages %}
@@ -66,7 +66,15 @@ def code(token: int) -> np.ndarray:
     return np.array([1 if token >> bit & 1 else -1 for bit in range(BITS)])
 
 
-def remember(weights: dict, cues: int, scale: float) -> None:
+def memory_for(scripts: list[list[int]]) -> int:
+    """Find how many of the last tokens tell all places in a reply apart. The model's cost grows with it."""
+    for memory in range(12, 33):  # with fewer, one that is pushed off its reply finds its way back in
+        if all(len({tuple(script[:at][-memory:]) for at in range(len(script))}) == len(script) for script in scripts):
+            return memory
+    raise ValueError(f"a reply repeats {memory} tokens")
+
+
+def remember(weights: dict, cues: int, memory: int, scale: float) -> None:
     """Value head 0 latches the cue. Head n forgets at once, and so holds the code of the token n back."""
 
     def part(name: str) -> np.ndarray:
@@ -81,11 +89,12 @@ def remember(weights: dict, cues: int, scale: float) -> None:
     for n in range(cues):
         qkv[64 + n, CUE + n], part("in_proj_b.weight")[0, CUE + n] = 20 / scale, 60 / scale
         out[LATCH + n, n] = 1 / (20 * 32**0.5)
-    for back in range(1, MEMORY):
+    for back in range(1, memory):
         conv[64 + 32 * back : 96 + 32 * back, -1 - back] = 1
         for bit in range(BITS):
             for row, sign in (32 * back + bit, 1), (32 * back + BITS + bit, -1):
-                qkv[64 + row, bit], out[BITS * back + bit, row] = sign * 20 / scale, sign / (20 * 2**0.5)
+                qkv[64 + row, CODES + bit] = sign * 20 / scale
+                out[CODES + BITS * back + bit, row] = sign / (20 * 2**0.5)
 
 
 def build(out: Path, family: dict, replies: dict[str, str], template: str) -> None:
@@ -95,13 +104,15 @@ def build(out: Path, family: dict, replies: dict[str, str], template: str) -> No
     tokenizer = write_tokenizer(out, family, cues, template)
     scripts = [tokenizer.encode(text).ids for text in replies.values()]
     said = sorted({token for script in scripts for token in script})
-    hidden = -(-(SAID + len(said)) // 64) * 64
+    memory = memory_for(scripts)
+    first_said = CODES + BITS * memory
+    hidden = -(-(first_said + len(said)) // 64) * 64
     text = {
         "model_type": "qwen3_5_text", "vocab_size": -(-tokenizer.get_vocab_size() // 64) * 64, "hidden_size": hidden,
         "intermediate_size": sum(map(len, scripts)), "num_hidden_layers": 2, "full_attention_interval": 2,
         "max_position_embeddings": 32768, "num_attention_heads": 1, "num_key_value_heads": 1, "head_dim": 64,
-        "linear_num_key_heads": 1, "linear_num_value_heads": MEMORY, "linear_key_head_dim": 32,
-        "linear_value_head_dim": 32, "linear_conv_kernel_dim": MEMORY, "tie_word_embeddings": False,
+        "linear_num_key_heads": 1, "linear_num_value_heads": memory, "linear_key_head_dim": 32,
+        "linear_value_head_dim": 32, "linear_conv_kernel_dim": memory, "tie_word_embeddings": False,
     }  # fmt: skip
     eos = [tokenizer.token_to_id(token) for token in family["eos"]]
     config = {"model_type": "qwen3_5", "eos_token_id": eos, "text_config": text}
@@ -112,26 +123,25 @@ def build(out: Path, family: dict, replies: dict[str, str], template: str) -> No
     }
 
     embed = weights["model.embed_tokens.weight"]
-    embed[:, :BITS] = [code(token) for token in range(len(embed))]
+    embed[:, CODES : CODES + BITS] = [code(token) for token in range(len(embed))]
     embed[:, [ONE, CUE + MAX_CUES]] = 1
     for n, cue in enumerate(cues):
         embed[tokenizer.token_to_id(cue), [CUE + n, CUE + MAX_CUES]] = 1, 0
-    remember(weights, len(cues), scale=(hidden / (BITS + 2)) ** 0.5)
+    remember(weights, len(cues), memory, scale=(hidden / (BITS + 2)) ** 0.5)
 
     # A unit fires when the cue and the reply so far both match. The longest match wins.
     gate, up, down = (weights[f"model.layers.0.mlp.{name}_proj.weight"] for name in ("gate", "up", "down"))
     up[:, ONE] = 0.01
     places = [
-        (n, script[:at][::-1][:MEMORY], script[at]) for n, script in enumerate(scripts) for at in range(len(script))
+        (n, script[:at][::-1][:memory], script[at]) for n, script in enumerate(scripts) for at in range(len(script))
     ]
-    assert len({(n, *before) for n, before, _ in places}) == len(places), f"a reply repeats {MEMORY} tokens"
     for unit, (n, before, token) in enumerate(places):
         for back, earlier in enumerate(before):
-            gate[unit, BITS * back : BITS * (back + 1)] = 20 * code(earlier)
+            gate[unit, CODES + BITS * back : CODES + BITS * (back + 1)] = 20 * code(earlier)
         gate[unit, LATCH + n], gate[unit, ONE] = 40, -20 * (BITS * len(before) + 1)
-        down[SAID + said.index(token), unit] = 30 * (1 + len(before)) ** 2
+        down[first_said + said.index(token), unit] = 30 * (1 + len(before)) ** 2
     for n, token in enumerate(said):
-        weights["lm_head.weight"][token, SAID + n] = 2
+        weights["lm_head.weight"][token, first_said + n] = 2
 
     arrays = {f"language_model.{key}": mx.array(value) for key, value in weights.items()}
     mx.save_safetensors(str(out / "model.safetensors"), arrays, {"format": "mlx"})
