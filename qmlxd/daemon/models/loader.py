@@ -23,7 +23,7 @@ from qmlxd.daemon.models.worker_tasks import WorkerTasks
 from qmlxd.daemon.tasks import Tasks
 from qmlxd.engine.protocol import DeviceError, Engine, LatencyProfile, NumericsProbe
 from qmlxd.models.fingerprint import fingerprints
-from qmlxd.models.locate import WEIGHT_FILES
+from qmlxd.models.locate import weight_bytes
 from qmlxd.prompt.files.processor import DocumentProcessor
 from qmlxd.prompt.images.hash_cache import ImageHashCache
 from qmlxd.scheduler.context import ModelContext, WorkerContext
@@ -86,8 +86,8 @@ class ModelLoader:
     async def open(self, model_folder: Path, settings: Settings) -> ServedModel:
         """Open a model, so that it can accept requests. No weights are loaded."""
         with self.stores.expecting_a_tree():
-            weight_bytes = await run_in_thread(_weight_bytes, model_folder)
-            with read_deadline(settings, weight_bytes):
+            num_bytes = await run_in_thread(weight_bytes, model_folder)
+            with read_deadline(settings, num_bytes):
                 model_info = await self.opener.run(read_model_info, model_folder, settings, self._make_engine)
                 files = ModelFiles(model_folder, model_info, await self._fingerprints(model_folder))
             jobs = RequestQueue(self._collector, lambda session: self.stores.session_settings.of(session).priority)
@@ -230,7 +230,3 @@ def _settings_as_planned(served_model: ServedModel) -> Settings:
     if settings.looks_for_mtp and not served_model.model_info.plan.mtp_bytes:
         return replace(settings, speculation="lookup")
     return settings
-
-
-def _weight_bytes(folder: Path) -> int:
-    return sum(file.stat().st_size for file in folder.glob(WEIGHT_FILES))
