@@ -55,6 +55,7 @@ TEMPLATES = [
 
 def pytest_sessionfinish():
     loading.end_threads()
+    gc.freeze()  # or pytest and Python would each spend seconds on collecting what the exit frees anyway
 
 
 def daemons_started_here():
