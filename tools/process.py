@@ -55,10 +55,12 @@ def free_port():
 
 def wait_until(condition, seconds=PATIENCE, what="a condition"):
     deadline = time.monotonic() + seconds
+    pause = 0.002  # most waits are short
     while not (result := condition()):
         if time.monotonic() > deadline:
             raise TimeoutError(f"gave up waiting for {what}")
-        time.sleep(0.02)
+        time.sleep(pause)
+        pause = min(2 * pause, 0.02)
     return result
 
 
