@@ -21,6 +21,7 @@ from starlette.routing import Route
 
 from qmlxd.api.handler import json_response
 from qmlxd.api.http import auth
+from qmlxd.api.ui import chat_routes
 from qmlxd.core.errors import RequestError, UserError
 from qmlxd.core.request import Json
 
@@ -42,7 +43,7 @@ _HEADERS = {
     "cache-control": "no-store",
 }
 _REPORTS = "/ui/api/"
-_ROUTES_OPEN_TO_TOKEN = ("/v1/chat/completions", "/v1/requests/")  # the page chats, and cancels
+_ROUTES_OPEN_TO_TOKEN = ("/v1/chat/completions", "/v1/requests/", chat_routes.PREFIX)  # the page chats, and cancels
 
 
 class Page:
@@ -65,6 +66,7 @@ class Page:
             Route("/ui/", self._file),
             Route(f"{_REPORTS}enter", self._enter, methods=["POST"]),
             Route(f"{_REPORTS}{{report}}", self._report, methods=["POST"]),
+            *chat_routes.ChatRoutes().routes(),
             Route("/ui/{file}", self._file),
         ]
 
@@ -75,9 +77,9 @@ class Page:
     def admits(self, http: HttpRequest) -> bool:
         """Whether a request needs no further check. The reports check their token themselves."""
         path: str = http.scope["path"]
-        if path == "/ui" or path.startswith("/ui/"):
-            return True
-        return path.startswith(_ROUTES_OPEN_TO_TOKEN) and self._has_valid_token(http)
+        if path.startswith(_ROUTES_OPEN_TO_TOKEN):
+            return self._has_valid_token(http)
+        return path == "/ui" or path.startswith("/ui/")
 
     async def _file(self, http: HttpRequest) -> Response:
         name = http.path_params.get("file", "index.html")

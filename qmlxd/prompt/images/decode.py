@@ -60,13 +60,18 @@ def cost_of(source: str, config: ImageConfig) -> DecodeCost:
 
 def decode(source: str, config: ImageConfig) -> DecodedImage:
     """Decode an image, scale it to its grid, and hash the result."""
-    image = _in_colour(_upright(_loaded(_bytes_of(source))))
+    image = in_rgb(source)
     rows, columns = grid_for(image.height, image.width, config)
     image = image.resize((columns * config.token_side, rows * config.token_side), Image.Resampling.BICUBIC)
     pixels = image.tobytes()
     digest = hashlib.sha256(f"{rows} {columns} {config.mean} {config.deviation} ".encode())
     digest.update(pixels)
     return DecodedImage(ImageGrid(digest.hexdigest(), rows, columns), pixels)
+
+
+def in_rgb(source: str) -> Image.Image:
+    """Decode an image at its own size, upright and with no transparency."""
+    return _in_colour(_upright(_loaded(_bytes_of(source))))
 
 
 def grid_for(height: int, width: int, config: ImageConfig) -> tuple[int, int]:

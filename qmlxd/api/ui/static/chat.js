@@ -24,6 +24,10 @@ export function offerModels(offered) {
   select.hidden = offered.length < 2;
 }
 
+export function offerCards(cards) {
+  offerModels(cards.map((card) => ({ name: card.id, images: card.input_modalities.includes("image") })));
+}
+
 export function startChat() {
   const box = byId("message");
   byId("chat-form").addEventListener("submit", (event) => {
@@ -118,7 +122,7 @@ async function say() {
 function setUnderWay(controller) {
   underWay = controller;
   if ([byId("send"), byId("stop")].includes(document.activeElement)) byId("message").focus();
-  byId("stop").disabled = !controller;
+  byId("stop").hidden = !controller;
   byId("send").disabled = Boolean(controller);
   byId("turns").ariaBusy = Boolean(controller);
 }

@@ -12,11 +12,13 @@ export class Refusal extends Error {
 }
 
 export const isOwner = () => sessionStorage.getItem(TOKEN) !== null;
-export const hasKey = () => sessionStorage.getItem(KEY) !== null;
+const hasKey = () => sessionStorage.getItem(KEY) !== null;
 
-// A header holds bytes, and the daemon compares them as UTF-8.
-export function useKey(key) {
-  sessionStorage.setItem(KEY, String.fromCharCode(...new TextEncoder().encode(key.trim())));
+// Keeps a key only if the daemon takes it. A header holds bytes, and the daemon compares them as UTF-8.
+export async function tryKey(typed) {
+  const key = Array.from(new TextEncoder().encode(typed.trim()), (byte) => String.fromCharCode(byte)).join("");
+  await ask("/v1/status", { headers: { "x-api-key": key } });
+  sessionStorage.setItem(KEY, key);
 }
 
 export async function send(path, { headers = {}, ...options } = {}) {

@@ -1,10 +1,11 @@
 // Keeps the page in step with the daemon.
 
 import { fromPublicStatus, showActivity } from "./activity.js";
-import { offerModels, startChat } from "./chat.js";
+import { offerCards, offerModels, startChat } from "./chat.js";
 import { showConversations } from "./conversations.js";
-import { Refusal, ask, enter, hasKey, health, isOwner, report, useKey } from "./daemon.js";
+import { Refusal, ask, enter, health, isOwner, report } from "./daemon.js";
 import { byId, bytes } from "./dom.js";
+import { showKeyField, startKeyField } from "./key.js";
 import { showStats } from "./stats.js";
 
 const POLL_MILLISECONDS = 700;
@@ -39,7 +40,7 @@ function showRole() {
 // These two return what the notice should add, if anything.
 async function showAsOwner() {
   const status = await report("status");
-  byId("key-form").hidden = true;
+  showKeyField(false);
   showActivity(status);
   offerModels(status.models);
   const inMemory = status.models.find((model) => ["loading", "loaded"].includes(model.state));
@@ -54,18 +55,14 @@ async function showAsOwner() {
 
 async function showAsGuest(isReady) {
   showActivity(fromPublicStatus(await ask("/v1/status")));
-  byId("key-form").hidden = true;
-  if (isReady) {
-    const { data } = await ask("/v1/models");
-    offerModels(data.map((card) => ({ name: card.id, images: card.input_modalities.includes("image") })));
-  }
+  showKeyField(false);
+  if (isReady) offerCards((await ask("/v1/models")).data);
   return linkIsTooOld && "This link has expired; run qmlxctl ui for a new one.";
 }
 
 function explainRefusal(error) {
   if (error.status !== 401) return error.message;
-  byId("key-form").hidden = false;
-  byId("key-problem").textContent = hasKey() ? "The daemon refuses that key." : "";
+  showKeyField(true);
   return "";
 }
 
@@ -88,12 +85,8 @@ async function followLink() {
   linkIsTooOld = !(await enter());
 }
 
-byId("key-form").addEventListener("submit", (event) => {
-  event.preventDefault();
-  useKey(byId("key").value);
-  byId("key").value = "";
-});
 addEventListener("hashchange", followLink);
+startKeyField();
 startChat();
 await followLink();
 for (;;) {
