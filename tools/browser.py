@@ -1,17 +1,26 @@
-"""The machine's own Chromium, for the page's tests and its picture. Playwright downloads none."""
+"""The browser for the page's tests and its picture: the machine's own Chromium, so that Playwright downloads none.
 
+`QMLXD_TEST_BROWSER=webkit` picks Safari's engine instead, which `playwright install webkit` provides.
+"""
+
+import os
 import shutil
 from contextlib import contextmanager
 
 from playwright.sync_api import sync_playwright
 
 _PROGRAMS = ("chromium", "google-chrome", "/Applications/Google Chrome.app/Contents/MacOS/Google Chrome")
-PROGRAM = next(filter(None, map(shutil.which, _PROGRAMS)), None)
+_CHROMIUM = next(filter(None, map(shutil.which, _PROGRAMS)), None)
+_CHOSEN = os.environ.get("QMLXD_TEST_BROWSER")
+# Why the tests must be skipped, if so. A browser that was asked for by name is never skipped.
+MISSING = None if _CHOSEN or _CHROMIUM else "needs Chromium or Chrome; Debian's package is `chromium`"
 
 
 @contextmanager
-def chromium():
-    with sync_playwright() as playwright, playwright.chromium.launch(executable_path=PROGRAM) as browser:
+def launched():
+    name = _CHOSEN or "chromium"
+    program = _CHROMIUM if name == "chromium" else None
+    with sync_playwright() as playwright, playwright[name].launch(executable_path=program) as browser:
         yield browser
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from playwright.sync_api import expect
 
 from tools import replay, scripted_model
-from tools.browser import chromium, owners_link
+from tools.browser import launched, owners_link
 from tools.process import Daemon
 
 AGENTS = [
@@ -24,7 +24,7 @@ def work(daemon, prose, client, task, turns):
         messages += [reply["choices"][0]["message"], replay.user(prose(900 if turn % 5 == 3 else 150))]
 
 
-with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor() as pool, chromium() as browser:
+with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor() as pool, launched() as browser:
     scripted_model.build(model := Path(scratch) / "model", scripted_model.TEMPLATE, scripted_model.SCRIPTS, False)
     flags = ("--served-model-name", "scripted-hybrid", "--cache-max-bytes", "100MiB")
     with Daemon(model, Path(scratch) / "home", *flags) as daemon:

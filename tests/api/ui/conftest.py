@@ -1,10 +1,13 @@
 import pytest
+from playwright.sync_api import expect
 
 from tests.support import scripted
 from tests.support.holding import HOLDABLE
 from tools import scripted_model
+from tools.browser import MISSING, launched, owners_link
 from tools.process import Daemon
 
+expect.set_options(timeout=60_000)
 KEY = "sesame"
 MARKUP = '<img src=x onerror="document.title=1">'
 
@@ -24,3 +27,31 @@ def daemon(model, tmp_path_factory):
     flags = ("--api-key", KEY, "--allow-origins", "*")
     with Daemon(model, tmp_path_factory.mktemp("home"), *flags, command=HOLDABLE) as it:
         yield it
+
+
+@pytest.fixture(scope="module")
+def browser():
+    if MISSING:
+        pytest.skip(MISSING)
+    with launched() as it:
+        yield it
+
+
+@pytest.fixture
+def page(browser):
+    """It must raise no error, break no policy and ask no other host."""
+    faults = []
+    with browser.new_context() as context:
+        page = context.new_page()
+        page.on("pageerror", faults.append)
+        page.on("console", lambda message: "Policy" in message.text and faults.append(message.text))
+        page.on("request", lambda sent: sent.url.startswith(("http://127.0.0.1:", "data:")) or faults.append(sent.url))
+        yield page
+    assert not faults
+
+
+@pytest.fixture
+def owner(page, daemon):
+    page.goto(owners_link(daemon))
+    expect(page.locator("#sessions")).to_be_visible()
+    return page

@@ -3,50 +3,21 @@
 import re
 from concurrent.futures import ThreadPoolExecutor
 
-import pytest
 from playwright.sync_api import expect
 
 from tests.api.ui.conftest import KEY, MARKUP
 from tests.support import SLOW_TO_LOAD, ask, prose, user
 from tests.support.holding import HOLDABLE, held_at
 from tests.support.pictures import BLUE, DONE, filled
-from tools.browser import PROGRAM, chromium, owners_link
+from tools.browser import owners_link
 from tools.process import Daemon
 from tools.ranks import Cluster
 
-pytestmark = pytest.mark.skipif(not PROGRAM, reason="needs Chromium or Chrome; Debian's package is `chromium`")
-expect.set_options(timeout=60_000)
 PASTE = """(box, bytes) => {
     const clipboardData = new DataTransfer();
     clipboardData.items.add(new File([new Uint8Array(bytes)], "shot.png", {type: "image/png"}));
     box.dispatchEvent(new ClipboardEvent("paste", {clipboardData}));
 }"""
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as it:
-        yield it
-
-
-@pytest.fixture
-def page(browser):
-    """It must raise no error, break no policy and ask no other host."""
-    faults = []
-    with browser.new_context() as context:
-        page = context.new_page()
-        page.on("pageerror", faults.append)
-        page.on("console", lambda message: "Policy" in message.text and faults.append(message.text))
-        page.on("request", lambda sent: sent.url.startswith(("http://127.0.0.1:", "data:")) or faults.append(sent.url))
-        yield page
-    assert not faults
-
-
-@pytest.fixture
-def owner(page, daemon):
-    page.goto(owners_link(daemon))
-    expect(page.locator("#sessions")).to_be_visible()
-    return page
 
 
 def say(page, text):
