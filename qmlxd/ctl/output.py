@@ -25,9 +25,12 @@ def print_json(report: dict[str, Any]) -> None:
 
 def draw(report: object, view: str) -> None:
     """Print a report through a view of `ctl/views/`, named as "module:function" so that `--json` imports no rich."""
+    from rich.text import Text
+
     from qmlxd.ctl.views.common import console
 
-    console.print(pkgutil.resolve_name(f"qmlxd.ctl.views.{view}")(report))
+    drawn = pkgutil.resolve_name(f"qmlxd.ctl.views.{view}")(report)
+    console.print(drawn, soft_wrap=isinstance(drawn, Text))  # so that a path or a command in it can be copied
 
 
 def note(text: str) -> None:

@@ -57,6 +57,9 @@ class PulledModels:
     def served(self) -> list[PulledModel]:
         return [model for model in self.read().models if model.is_served]
 
+    def served_names(self) -> list[str]:
+        return [model.name for model in self.served()]
+
     def find(self, name: str) -> PulledModel | None:
         """Return a model's record, in any letter case: the hub has no two names that differ only so."""
         return _read(self._file(name))

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
@@ -19,12 +20,30 @@ class Removal:
     def __init__(self, model: PulledModel) -> None:
         self._repos: dict[Path, list[Path]] = {}
         repo_name = repo_folder_name(repo_id=model.name, repo_type="model").casefold()
+
+        def repo_of(path: Path) -> Path | None:
+            return next((parent for parent in path.parents if parent.name.casefold() == repo_name), None)
+
+        if model.folder and (repo := repo_of(Path(model.folder))):
+            self._repos[repo] = []
         for file in map(Path, model.files):
-            repo = next((parent for parent in file.parents if parent.name.casefold() == repo_name), None)
-            if repo:
+            if repo := repo_of(file):
                 self._repos.setdefault(repo, []).append(file)
         self.files = [file for repo, recorded in self._repos.items() for file in _deletable(repo, recorded)]
-        self.num_bytes = sum(file.lstat().st_size for file in self.files if not file.is_symlink())
+        self.num_bytes = _bytes_of(self.files)
+
+    def kept(self) -> dict[Path, int]:
+        """Return the model's folders in the hub's cache that will still hold data, each with its bytes."""
+        sizes = {
+            repo: _bytes_of({*_files_in(repo / "blobs"), *_files_in(repo / "snapshots")}.difference(self.files))
+            for repo in self._repos
+        }
+        return {repo: size for repo, size in sizes.items() if size}
+
+    def would_break(self, model: Path) -> bool:
+        """Whether a model's file, or one in its folder, is one of these or links to one."""
+        doomed = {os.path.realpath(file) for file in self.files if not file.is_symlink()}
+        return any(os.path.realpath(file) in doomed for file in [model, *model.glob("*")])
 
     def delete(self) -> None:
         for file in self.files:
@@ -54,6 +73,10 @@ def _is_as_made(file: Path, blobs: Path) -> bool:
     if file.is_symlink():
         return (file.parent / file.readlink()).parent.resolve() == blobs.resolve()
     return not are_symlinks_supported(blobs.parent)
+
+
+def _bytes_of(files: Iterable[Path]) -> int:
+    return sum(file.lstat().st_size for file in files if not file.is_symlink())
 
 
 def _files_in(folder: Path) -> list[Path]:

@@ -116,6 +116,15 @@ class Settings(Struct, frozen=True):
         """What identifies a load. Names with equal keys share their weights and their memory plan."""
         return _absolute_name(self.model), self.max_context, self.max_context_is_cap, self.resident
 
+    def with_pulled(self, names: list[str]) -> "Settings":
+        """Give a table with no `model` the pulled one that it is named after, in place of the default."""
+        pulled = {} if self.cluster else {name.casefold(): name for name in names}
+        tables = []
+        for table in self.models:
+            model = pulled.get(table.name.casefold()) if table.name != self.model_name else None
+            tables.append(Table(table.name, {"model": model} | table.values) if model else table)
+        return replace(self, models=tuple(tables))
+
     def by_name(self) -> dict[str, "Settings"]:
         """Return the settings of each served name, the default first. A table with its name replaces the default."""
         named = {self.model_name: self}

@@ -11,11 +11,13 @@ from types import SimpleNamespace
 import httpx
 import pytest
 
+from qmlxd.settings.settings import DEFAULT_MODEL as FIRST
 from tests.support import ask, prose, user, wait_until
 from tests.support.stand_ins import Account, Hub, finish
 from tools.process import BIN, PATIENCE, free_port
 
 NAME = "Some/Other"
+TWIN = "some/twin"
 HI = [user("Hi.")]
 OTHER_SAYS = "Other speaking."
 
@@ -24,34 +26,48 @@ OTHER_SAYS = "Other speaking."
 def mac(model, other_model, tmp_path_factory):
     with Hub() as hub, Account(tmp_path_factory.mktemp("mac")) as account:
         hub.add_folder(NAME, other_model)
-        hub.add_folder("some/first", model)
+        hub.add_folder(TWIN, other_model)
+        hub.add_folder(FIRST, model)
         account.env |= hub.env | {"QMLXD_PROFILE": "off"}
         config = account.home / "config.toml"
-        config.write_text("# mine\nmodel = 'some/first'  # for now\n")
-        assert account.ctl("pull", "--force", "some/first").returncode == 0
+        config.write_text(f"# mine\nmodel = '{FIRST}'  # for now\n")
+        assert account.ctl("pull", "--force", FIRST).returncode == 0
         port = free_port()
         installed = account.ctl("service", "install", "--config", config, "--port", port, XDG_STATE_HOME=f"{config}.d")
         assert installed.returncode == 0, installed.stderr
         account.env["HF_HOME"] = str(account.home / "shell")
         with httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=PATIENCE, trust_env=False) as http:
-            yield SimpleNamespace(account=account, hub=hub, http=http, config=config, ctl=account.ctl)
+            yield SimpleNamespace(
+                account=account, hub=hub, http=http, config=config, ctl=account.ctl, installed=installed
+            )
 
 
 def listed(mac):
     return [card["id"] for card in mac.http.get("/v1/models").json()["data"]]
 
 
+def restart(mac):
+    assert mac.ctl("service", "restart").returncode == 0
+    wait_until(lambda: mac.http.get("/health").status_code == 200)
+
+
+def test_the_first_install_names_the_largest_model_that_fits(mac):
+    fitting = mac.account.report("models", "--recommended")["models"]
+    if len(fitting) < 2:
+        pytest.skip("this machine has room for no larger model")
+    assert f"{fitting[-1]['name']}.\n`qmlxctl models --recommended`" in mac.installed.stdout
+
+
 def test_a_pulled_model_is_served_at_once_stays_warm_over_a_restart_and_can_become_the_default(mac):
     assert mac.account.report("pull", "--force", NAME)["configured"]
-    assert listed(mac) == ["some/first", NAME]
+    assert listed(mac) == [FIRST, NAME]
     assert mac.http.get("/v1/models/SOME/other").json()["id"] == NAME
     long = [user(prose(600))]
     assert ask(mac, long, model="some/OTHER").text == OTHER_SAYS
     assert mac.account.report("load", "some/other")["name"] == NAME
 
     (mac.account.home / "config.toml.d/qmlxd/pulled/0123456789abcdef.json").write_text('{"name": ')
-    assert mac.ctl("service", "restart").returncode == 0
-    wait_until(lambda: mac.http.get("/health").status_code == 200)
+    restart(mac)
     unopened = mac.account.report("status")["models"][1]
     assert (unopened["name"], unopened["context"]) == (NAME, None)
     assert mac.account.report("cache", "prune")["models_removed"] == []
@@ -62,9 +78,9 @@ def test_a_pulled_model_is_served_at_once_stays_warm_over_a_restart_and_can_beco
     assert (used["in_force"], used["overrides"]) == (True, [])
     assert mac.config.read_text() == f"# mine\nmodel = '{NAME}'  # for now\n"
     assert ask(mac, HI).text == OTHER_SAYS
-    assert listed(mac) == [NAME, "some/first"]
+    assert listed(mac) == [NAME, FIRST]
     assert "makes it the default" in mac.ctl("rm", "--yes", NAME).stderr
-    assert mac.account.report("use", "some/first")["in_force"]
+    assert mac.account.report("use", FIRST)["in_force"]
 
 
 def test_rm_says_what_goes_asks_and_ends_a_busy_model(mac, other_model):
@@ -92,8 +108,27 @@ def test_rm_says_what_goes_asks_and_ends_a_busy_model(mac, other_model):
     assert removed["checkpoint_bytes"] > 0
     assert not list((mac.account.home / "shell/hub").glob("models--*"))
     assert NAME not in {tree["model"] for tree in mac.account.report("cache", "ls")["trees"]}
-    assert listed(mac) == ["some/first"]
+    assert listed(mac) == [FIRST]
     assert ask(mac, HI, model=NAME).text != OTHER_SAYS
+
+
+def test_with_the_daemon_down_rm_and_prune_leave_the_checkpoints_of_a_model_with_the_same_weights(mac):
+    for name in (NAME, TWIN):
+        mac.account.report("pull", "--force", name)
+    long = [user(prose(600, seed=2))]
+    ask(mac, long, model=NAME)
+    assert mac.ctl("service", "stop").returncode == 0
+    removed = mac.account.report("rm", "--yes", NAME)
+    assert (removed["checkpoint_bytes"], removed["checkpoints_left_to"]) == (0, TWIN)
+    assert mac.account.report("cache", "prune")["models_removed"] == []
+
+    before = mac.config.read_text()
+    mac.config.write_text(f"{before}[models.'{TWIN}']\ndefault_temperature = 0\n")  # which is no preset of the default
+    restart(mac)
+    reply = ask(mac, long, model=TWIN)
+    assert (reply.text, reply.cached > 500) == (OTHER_SAYS, True)
+    assert "first remove that table" in mac.ctl("rm", "--yes", TWIN).stderr
+    assert TWIN in {tree["model"] for tree in mac.account.report("cache", "ls")["trees"]}
 
 
 def test_an_embedding_model_is_pulled_without_its_copies_and_is_no_default(mac, tmp_path):

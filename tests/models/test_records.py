@@ -3,6 +3,7 @@
 import codecs
 import re
 import shlex
+import sys
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
@@ -14,10 +15,12 @@ from qmlxd.core.errors import UserError
 from qmlxd.core.status import ModelStatus
 from qmlxd.core.units import GiB, format_bytes
 from qmlxd.ctl.models import config_file, recommended
+from qmlxd.ctl.models.setup import Setup
+from qmlxd.daemon.admin.model_commands import started_with
 from qmlxd.models.names import match_name
 from qmlxd.models.pulled import BeingPulledError, PulledModels
 from qmlxd.models.removal import Removal
-from qmlxd.settings.settings import DEFAULT_MODEL
+from qmlxd.settings.settings import DEFAULT_MODEL, Settings
 from tests.engine.test_plans import on_a_mac
 from tests.support import ROOT
 from tests.support.stand_ins import Account, Hub
@@ -84,6 +87,33 @@ def test_use_says_what_overrides_the_file_and_what_else_follows_the_default(mode
     assert "folder of yours" in account.ctl("rm", "--yes", other_model).stderr
     assert config.read_text().startswith(f'model = "{other_model}"\nserved')
 
+    config.write_text(before := f'served_model_name = "main"\n[models.main]\nmodel = "{model}"\n')
+    assert "remove served_model_name" in account.ctl("use", other_model).stderr
+    assert config.read_text() == before
+
+
+def test_the_command_for_a_daemon_in_the_foreground_keeps_its_flags_and_hides_its_key(monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["qmlxd", "serve", "--port", "1", "a/b", "--api-key", "k1", "--api-key=k1"])
+    assert started_with()["arguments"] == ["serve", "--port", "1", "--api-key", "YOUR_KEY", "--api-key=YOUR_KEY"]
+
+
+@pytest.mark.parametrize(
+    "typed",
+    [
+        " some/where/ ",
+        "hf://some/where",
+        "hf.co/some/where/tree/main",
+        "https://www.huggingface.co/some/where?library=mlx",
+        "https://huggingface.co/some/where/blob/main/README.md#use",
+    ],
+)
+def test_a_name_may_be_typed_as_it_was_copied(typed, tmp_path):
+    setup = Setup(None, None, None, Settings(), PulledModels(tmp_path), None)
+    assert setup.resolve(typed)[0] == NAME
+    assert [setup.resolve(path)[0] for path in ("./a/b/", "../a/", "a/b/c")] == ["./a/b/", "../a/", "a/b/c"]
+    with pytest.raises(UserError, match="empty"):
+        setup.resolve(" ")
+
 
 @pytest.fixture
 def account(other_model, tmp_path):
@@ -101,16 +131,26 @@ def files_in(folder):
 def test_rm_leaves_a_model_that_was_in_the_hubs_cache_before_the_pull(account, tmp_path):
     account.report("pull", "--force", NAME, QMLXD_HOME=str(tmp_path / "another tool"))
     before = files_in(tmp_path / "hub")
-    assert "hf cache rm" in account.ctl("rm", "--yes", NAME).stderr
-    folder = account.report("pull", "--force", "https://huggingface.co/SOME/where")["folder"]
+    repo = tmp_path / "hub/models--some--where"
+    assert f"remove the folder {repo}" in account.ctl("rm", "--yes", NAME).stderr
+    assert str(repo) in account.ctl("pull", "--force", "https://huggingface.co/SOME/where").stdout
     assert [model.name for model in PulledModels(tmp_path / "qmlxd/state/pulled").served()] == [NAME]
-    removed = account.report("rm", "--yes", NAME)
-    assert (removed["freed_bytes"], removed["kept_in"]) == (0, folder)
+    said = account.ctl("rm", "--yes", NAME).stdout
+    size = format_bytes(sum(file.stat().st_size for file in (repo / "blobs").iterdir()))
+    assert f"remove the folder {repo}\n" in said
+    assert said.endswith(f"freed 0 B. {size} of its files are still on disk.\n")
     assert files_in(tmp_path / "hub") == before
 
 
 def test_rm_leaves_other_revisions_and_the_users_own_files(account, tmp_path):
-    snapshot = Path(account.report("pull", "--force", NAME)["folder"])
+    snapshot = Path(account.report("pull", "--force", NAME.upper())["folder"])
+    assert snapshot.parents[1].name == "models--some--where"  # as the hub spells it
+    farm = tmp_path / "farm"
+    farm.mkdir()
+    (farm / "model.safetensors").symlink_to(snapshot / "model.safetensors")
+    (tmp_path / "qmlxd/config.toml").write_text(f"models.mine.model = '{farm}'")
+    assert "[models.mine]" in account.ctl("rm", "--yes", NAME).stderr
+
     other = snapshot.with_name("d" * 40) / "model.safetensors"
     other.parent.mkdir()
     other.symlink_to((snapshot / other.name).readlink())
@@ -120,7 +160,8 @@ def test_rm_leaves_other_revisions_and_the_users_own_files(account, tmp_path):
         (snapshot / name).unlink()
     (snapshot / "config.json").symlink_to(mine)
     (snapshot / "tokenizer.json").write_text("edited")
-    account.report("rm", "--yes", NAME)
+    (kept,) = account.report("rm", "--yes", NAME)["kept"]
+    assert kept["bytes"] == other.stat().st_size + len("edited")
     repo = snapshot.parents[1]
     assert files_in(repo / "snapshots") == {other, snapshot / "config.json", snapshot / "tokenizer.json"}
     assert files_in(repo / "blobs") == {other.resolve()}
@@ -144,9 +185,9 @@ def test_a_record_cannot_lead_rm_out_of_the_models_cache_folder(tmp_path, monkey
     assert Removal(pulled.find(NAME)).files == [snapshots / "plain/config.json"]
 
 
-@pytest.mark.parametrize("name", ["Qwen3.8-27B", "Qwen3.8-Flash-Next", "DeepSeek-V4-Flash", "GLM-5.3-Flash"])
-def test_the_recommended_models_sizes_are_the_engines(name):
-    (candidate,) = [each for each in recommended.candidates() if name in each.name]
+@pytest.mark.parametrize("candidate", recommended.candidates(), ids=lambda each: each.name)
+def test_the_recommended_models_sizes_are_the_engines(candidate):
+    name = re.sub("mlx-community/|-MLX|-4bit", "", candidate.name)
     assert replace(candidate.dims, weight_bytes=0) == replace(on_a_mac(name), weight_bytes=0)
 
 

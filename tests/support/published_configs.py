@@ -25,6 +25,19 @@ _MODELS = {
         "hidden_size": 3072, "num_attention_heads": 32, "linear_num_value_heads": 64, "num_experts": 256,
         "num_experts_per_tok": 8, "moe_intermediate_size": 1024, "shared_expert_intermediate_size": 1024,
     }),
+    "Qwen3.5-4B": (2.2, "qwen3_5", DELTA | {
+        "hidden_size": 2560, "intermediate_size": 9216, "num_hidden_layers": 32, "num_attention_heads": 16,
+        "num_key_value_heads": 4, "linear_num_value_heads": 32, "tie_word_embeddings": True,
+    }),
+    "Qwen3.5-9B": (4.7, "qwen3_5", DELTA | {
+        "hidden_size": 4096, "intermediate_size": 12_288, "num_hidden_layers": 32, "num_attention_heads": 16,
+        "num_key_value_heads": 4, "linear_num_value_heads": 32,
+    }),
+    "Qwen3.6-35B-A3B": (18.2, "qwen3_5_moe", DELTA | {
+        "hidden_size": 2048, "num_hidden_layers": 40, "num_attention_heads": 16, "linear_num_value_heads": 32,
+        "num_experts": 256, "num_experts_per_tok": 8, "moe_intermediate_size": 512,
+        "shared_expert_intermediate_size": 512,
+    }),
     "Qwen3.8-27B": (14.1, "qwen3_5", DELTA | {
         "hidden_size": 5120, "intermediate_size": 17_408, "num_hidden_layers": 64, "num_attention_heads": 24,
         "num_key_value_heads": 4, "linear_num_value_heads": 48,

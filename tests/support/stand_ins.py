@@ -162,7 +162,7 @@ class HubRequest(BaseHTTPRequestHandler):
                 ]
                 listing = json.dumps(files).encode()
                 return listing, len(listing)
-            if path in (f"/api/models/{name}", f"/api/models/{name}/revision/main"):
+            if path.lower() == f"/api/models/{name}".lower() or path == f"/api/models/{name}/revision/main":
                 sizes = model.sizes if self.server.lists_sizes else dict.fromkeys(model.sizes)
                 files = [{"rfilename": file, "size": size} for file, size in sizes.items()]
                 listing = json.dumps({"id": name, "sha": self.COMMIT, "siblings": files}).encode()

@@ -55,5 +55,8 @@ def set_model(path: Path, model: str) -> None:
             shutil.copymode(target, new)
         else:
             new.chmod(0o600)  # it may come to hold the API key
-        settings.load({}, str(new), environ={})
+        try:
+            settings.load({}, str(new), environ={})
+        except UserError as error:
+            raise UserError(f"{path} is left as it is: {str(error).removeprefix(f'{new}: ')}") from error
         new.replace(target)

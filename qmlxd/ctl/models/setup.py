@@ -7,6 +7,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from qmlxd.core.errors import UserError
 from qmlxd.core.request import Json
 from qmlxd.core.status import Status
 from qmlxd.ctl import client
@@ -17,7 +18,12 @@ from qmlxd.models.pulled import PulledModels
 from qmlxd.settings import paths, settings
 from qmlxd.settings.settings import Settings, Table
 
-_HUB_ADDRESS = re.compile(r"(?:https?://)?(?:huggingface|hf)\.co/([^/]+/[^/?#]+)(?:/|/tree/main/?)?")
+_HUB_ADDRESS = re.compile(
+    r"(?:hf://|(?:https?://)?(?:www\.)?(?:huggingface|hf)\.co/)?"
+    r"(?P<name>\w[\w.-]*/\w[\w.-]*)"
+    r"(?:/|/tree/main/?|/blob/main/[^?#]*)?(?:[?#].*)?",
+    re.IGNORECASE,
+)
 
 
 @dataclass(frozen=True)
@@ -40,9 +46,11 @@ class Setup:
         with installed.folders_of(service):
             pulled = PulledModels(paths.pulled_dir())
         if service and not client.options.config:
-            return cls(status, service, service.named_config(), service.settings(), pulled, None)
-        config = client.options.config or given.get("config")
-        return cls(status, service, config, client.configured(config), pulled, given.get("model"))
+            config, chosen = service.named_config(), service.settings()
+        else:
+            config = client.options.config or given.get("config")
+            chosen = client.configured(config)
+        return cls(status, service, config, chosen.with_pulled(pulled.served_names()), pulled, given.get("model"))
 
     def config_file(self) -> Path:
         """Return the file that the daemon reads, whether or not it exists."""
@@ -63,18 +71,25 @@ class Setup:
                 served.setdefault(model.name, self._as_a_table(model.name))
         return served
 
+    def known(self) -> dict[str, Settings]:
+        """Return the names of `served`, and those of the running daemon, which may have flags of its own."""
+        known = self.served()
+        for each in self.status.models if self.status else []:
+            if each.name not in known or known[each.name].model != each.model:
+                known[each.name] = self._as_a_table(each.model)
+        return known
+
     def resolve(self, typed: str) -> tuple[str, Settings]:
         """Return a name as it is known, in whatever letter case it was typed, with its settings.
 
         An unknown one is taken for a folder or a hub model, whose page's address will do too.
         """
         typed = typed.strip()
+        if not typed:
+            raise UserError("the model's name is empty; `qmlxctl models` lists the names")
         if address := _HUB_ADDRESS.fullmatch(typed):
-            typed = address[1]
-        known = self.served()
-        for each in self.status.models if self.status else []:  # the daemon may have flags of its own
-            if each.name not in known or known[each.name].model != each.model:
-                known[each.name] = self._as_a_table(each.model)
+            typed = typed if os.path.exists(typed) else address["name"]  # noqa: PTH110 - it may be too long
+        known = self.known()
         for chosen in list(known.values()):
             known.setdefault(chosen.model, chosen)
         for model in [*(each.name for each in self.pulled.read().models), self.settings.mtp_model]:

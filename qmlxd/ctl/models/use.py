@@ -29,6 +29,7 @@ def use(setup: Setup, typed: str) -> Json:
     found_by_daemon = client.call("read_pulled", None)["folders"] if setup.status else {}
     folder = _require_chat_model(name, chosen, setup.pulled_to(chosen.model) or found_by_daemon.get(chosen.model))
     file = setup.config_file()
+    _refuse_if_a_table_decides(setup, name)
     config_file.set_model(file, _value_for(setup, name, chosen.model, folder))
     last = _last_default(setup)
     for model in (last, chosen.model):
@@ -37,6 +38,7 @@ def use(setup: Setup, typed: str) -> Json:
     return {
         "name": name,
         "model": chosen.model,
+        "last_model": last,
         "file": str(file),
         "running": setup.status is not None,
         "in_force": _tell_the_daemon(setup, name),
@@ -44,6 +46,15 @@ def use(setup: Setup, typed: str) -> Json:
         "also_applies": _tied_to_the_default(setup) if has_changed else [],
         "overrides": _overrides(setup),
     }
+
+
+def _refuse_if_a_table_decides(setup: Setup, name: str) -> None:
+    """A table that has the default's served name replaces it, so `model` would change nothing."""
+    written = setup.file_values()
+    for table in written.get("models", ()):
+        if table.name == written.get("served_model_name") != name and "model" in table.values:
+            cause = f"served_model_name makes [models.{table.name}] the default, whatever `model` says"
+            raise UserError(f"{setup.config_file()}: {cause}; remove served_model_name, and run this again")
 
 
 def _value_for(setup: Setup, name: str, model: str, folder: Path) -> str:
@@ -115,7 +126,7 @@ def _tied_to_the_default(setup: Setup) -> list[str]:
     if before.max_context:
         tied.append(f"max_context: its context is {before.max_context:,} tokens")
     for table in tables:
-        if "model" not in table.values:
+        if "model" not in table.values and not setup.pulled_to(table.name):
             tied.append(f"[models.{table.name}] has no `model`, so it is a preset of it")
     return tied
 
@@ -136,6 +147,6 @@ def _overrides(setup: Setup) -> list[Json]:
             found.append({"by": by, "command": command})
     if setup.given_model:
         by = f"the running daemon's command line or {_VARIABLE}, which names {setup.given_model}"
-        words = ["env", "-u", _VARIABLE, "qmlxd", "serve", *(["--config", setup.config] if setup.config else [])]
+        words = ["env", "-u", _VARIABLE, "qmlxd", *client.call("started_with")["arguments"]]
         found.append({"by": by, "command": shlex.join(words)})
     return found

@@ -4,6 +4,7 @@ import json
 import shlex
 
 from rich.console import Group, RenderableType
+from rich.text import Text
 
 from qmlxd.core.request import Json
 from qmlxd.core.units import format_bytes
@@ -44,6 +45,8 @@ def recommended(report: Json) -> RenderableType:
 def used(report: Json) -> RenderableType:
     restart = f"run `{report['restart']}`" if report["restart"] else "restart it"
     lines = [f"Set the default model to {report['name']} in {report['file']}."]
+    if report["last_model"] != report["model"]:
+        lines.append(f"It was {report['last_model']}.")
     if report["in_force"]:
         lines.append("The running daemon has followed: its next request for the default gets that model.")
     elif report["running"]:
@@ -54,7 +57,7 @@ def used(report: Json) -> RenderableType:
         now = f" (to have that now, {restart})" if report["in_force"] else ""
         lines.append(f"From the next start{now}, these settings apply to it too:")
         lines += [f"  {each}" for each in report["also_applies"]]
-    return Group(*map(plain, lines))
+    return Text("\n").join(map(plain, lines))
 
 
 def removal_lines(report: Json) -> list[str]:
@@ -62,9 +65,12 @@ def removal_lines(report: Json) -> list[str]:
     weights = format_bytes(report["weight_bytes"])
     checkpoints = format_bytes(report["checkpoint_bytes"])
     lines = [f"Removing {report['name']} frees {weights} of weights and {checkpoints} of checkpoints."]
-    if report["kept_in"]:
-        lines.append(f"The weights in {report['kept_in']} stay, because `pull` did not fetch them.")
-        lines.append(f"To delete those too, run: hf cache rm model/{report['name']}")
+    for kept in report["kept"]:
+        why = "`pull` did not fetch them, or another revision uses them"
+        lines.append(f"{format_bytes(kept['bytes'])} of its files stay on disk, because {why}.")
+        lines.append(f"To delete those too, remove the folder {kept['folder']}")
+    if twin := report["checkpoints_left_to"]:
+        lines.append(f"Its checkpoints stay, because {twin} has the same weights and uses them.")
     if report["pinned_sessions"]:
         lines.append(f"These pinned sessions lose their checkpoints on it: {', '.join(report['pinned_sessions'])}.")
     if report["open_requests"]:
@@ -73,7 +79,9 @@ def removal_lines(report: Json) -> list[str]:
 
 
 def removed(report: Json) -> RenderableType:
-    return plain(f"Removed {report['name']}, and freed {format_bytes(report['freed_bytes'])}.")
+    done = f"Removed {report['name']}, and freed {format_bytes(report['freed_bytes'])}."
+    kept_bytes = sum(kept["bytes"] for kept in report["kept"])
+    return plain(f"{done} {format_bytes(kept_bytes)} of its files are still on disk." if kept_bytes else done)
 
 
 def pulled(report: Json) -> RenderableType:
@@ -92,7 +100,7 @@ def pulled(report: Json) -> RenderableType:
             lines.append(plain(f"It is {TASK_WORDS[report['task']]}."))
     if head := report["missing_head"]:
         lines.append(plain(f"It has no prediction head, and decodes faster with one. Run: qmlxctl pull {head}"))
-    return Group(*lines)
+    return Text("\n").join(lines)
 
 
 def loaded(report: Json) -> RenderableType:

@@ -20,12 +20,19 @@ from qmlxd.settings import flags, settings
 
 
 def started_with() -> Json:
-    """Say which config file this process was given, and which model in place of that file's."""
-    given = flags.parse(sys.argv[1:])
+    """Say which config file this process was given, which model in place of that file's, and its other arguments."""
+    arguments = sys.argv[1:]
+    given = flags.parse(arguments)
+    if given.settings["model"]:
+        arguments.remove(given.settings["model"])
+    if key := given.settings["api_key"]:
+        hidden = {key: "YOUR_KEY", f"--api-key={key}": "--api-key=YOUR_KEY"}
+        arguments = [hidden.get(word, word) for word in arguments]
     is_named = given.config or os.environ.get("QMLXD_CONFIG")
     return {
         "config": str(settings.config_path(given.config)) if is_named else None,
         "model": given.settings["model"] or os.environ.get("QMLXD_MODEL"),
+        "arguments": arguments,
     }
 
 

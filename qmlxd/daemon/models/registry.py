@@ -64,7 +64,7 @@ class ModelRegistry:
         self._reading = anyio.Lock()
         sources: dict[Hashable, ModelSource] = {}
         self.entries: dict[str, ModelEntry] = {}
-        for name, chosen in settings.by_name().items():
+        for name, chosen in settings.with_pulled(pulled.served_names()).by_name().items():
             source = sources.setdefault(chosen.load_key, ModelSource(chosen))
             self.entries[name] = ModelEntry(name, source, _defaults_of(chosen))
         self.sources = list(sources.values())

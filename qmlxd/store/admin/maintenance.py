@@ -14,7 +14,7 @@ from qmlxd.core.errors import UserError
 from qmlxd.core.request import Json
 from qmlxd.store.admin import listing, prune
 from qmlxd.store.admin.tree_admin import SyncFailure
-from qmlxd.store.disk.folder import Folder, file_sizes, quarantined_files, read_info, remove_tree_if_empty
+from qmlxd.store.disk.folder import Folder, file_sizes, hand_over, quarantined_files, read_info, remove_tree_if_empty
 from qmlxd.store.disk.scan import TreeFolder
 from qmlxd.store.store import Store, StoreOptions
 from qmlxd.util import blobs
@@ -92,11 +92,16 @@ class Maintenance:
         _require(*problems, failure="cannot clear the cache")
         return self._freed(before)
 
-    def remove_model(self, model: str) -> Json:
-        """Remove the trees made under a model's name, pinned or not. One that another served model shares stays."""
+    def remove_model(self, model: str, twin: str | None) -> Json:
+        """Remove the trees made under a model's name, pinned or not, or leave them to a model with the same weights."""
         freed = 0
-        for path in listing.other_trees(self._folder.root, self._active):
-            if (info := read_info(path)) and info.model == model:
+        for path in self._trees():
+            info = read_info(path)
+            if not info or info.model != model:
+                continue
+            if twin:
+                hand_over(path, twin)
+            elif all(store.path != path for store in self._active):
                 sizes = file_sizes(path)
                 _require(*_delete(sizes))
                 remove_tree_if_empty(path)

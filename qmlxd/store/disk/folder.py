@@ -153,6 +153,12 @@ def _write_info(tree: Path, info: TreeInfo) -> None:
         temporary.unlink(missing_ok=True)
 
 
+def hand_over(tree: Path, model: str) -> None:
+    """Put a tree under the name of another model that has the same weights."""
+    if info := read_info(tree):
+        _write_info(tree, replace(info, model=model))
+
+
 def is_there(tree: Path) -> bool:
     """Return whether the tree's volume is present. If not, a missing file proves nothing about a record."""
     return os.access(tree / TREE_FILE, os.F_OK)
