@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, NoReturn
 import structlog
 from msgspec.structs import replace
 
+from qmlxd import __version__
 from qmlxd.core.errors import TransientError, UserError, printable
 from qmlxd.core.request import Json
 from qmlxd.daemon import sockets
@@ -18,7 +19,7 @@ from qmlxd.settings import flags, paths, settings
 from qmlxd.settings.flags import Flags
 from qmlxd.settings.settings import Settings
 from qmlxd.telemetry import log as logs
-from qmlxd.util import volumes
+from qmlxd.util import stderr_log, volumes
 
 if TYPE_CHECKING:
     from qmlxd.daemon.cluster import Cluster
@@ -129,6 +130,9 @@ def _record_start_error(message: str) -> None:
 def main() -> NoReturn:
     launchd = "--launchd" in sys.argv  # also when the rest of the line cannot be parsed
     flush = logs.configure(paths.log_file(), to_stderr=not launchd)
+    if launchd:
+        stderr_log.keep_trimmed()
+        log.info("starting", version=__version__)
     try:
         status = _run(flags.parse(sys.argv[1:]), flush)
     except UserError as error:

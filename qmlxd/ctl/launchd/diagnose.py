@@ -10,6 +10,7 @@ from qmlxd.core.errors import UserError
 from qmlxd.ctl.launchd import installed
 from qmlxd.ctl.launchd.installed import Installed
 from qmlxd.settings import paths
+from qmlxd.util import stderr_log
 
 # macOS keeps these from a program that the user has not allowed in. A terminal is allowed; a launchd agent is not.
 _GUARDED = ("Documents", "Desktop", "Downloads", "Library/Mobile Documents", "Library/CloudStorage")
@@ -67,6 +68,8 @@ def _last_error_line(stderr_file: Path, since: int) -> str:
     try:
         with stderr_file.open("rb") as file:
             size = file.seek(0, os.SEEK_END)
+            if size < since:  # the daemon has trimmed it
+                since = stderr_log.KEPT_BYTES
             file.seek(max(since, size - _TAIL_BYTES))
             lines = file.read().decode(errors="replace").splitlines()
     except OSError:
