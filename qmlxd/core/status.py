@@ -65,7 +65,7 @@ class CacheStatus(Struct, kw_only=True):
 
     folder: str
     bytes: int | None = None
-    max_bytes: int
+    max_bytes: int  # 0 is no cap. While there is no `limit_bytes`, a default cap is only the most that it can be
     queued_bytes: int | None = None
     written_today_bytes: int | None = None
     precision: str
@@ -73,6 +73,7 @@ class CacheStatus(Struct, kw_only=True):
     limit_bytes: int | None = None  # how large the cache can really grow
     limited_by: Literal["cap", "disk"] | None = None
     warning: str | None = None
+    cap_is_default: bool = False  # the user has set none
 
 
 class ModelStatus(Struct):
@@ -150,6 +151,13 @@ class TotalsStatus(Struct):
     tokens_per_pass: float | None = None
 
 
+class Speed(Struct):
+    """How fast one request's prefill or decode went."""
+
+    tokens: int
+    tokens_per_second: float
+
+
 class Chart(Struct):
     """Prompt tokens in each interval, the newest last."""
 
@@ -203,3 +211,6 @@ class Status(Struct, kw_only=True):
     max_num_seqs: int = 1  # as in force
     why_no_packing: str | None = None  # the default model runs one request at a time, whatever the setting
     sidecar: SidecarStatus | None = None  # while it has a model or a request
+    version: str = ""
+    last_prefill: Speed | None = None  # of the latest request to end that had one
+    last_decode: Speed | None = None

@@ -221,7 +221,7 @@ class _Daemon:
         self._backend.take_requests()
         self._log_notices()
         host = f"[{settings.host}]" if ":" in settings.host else settings.host
-        log.info("ready", url=f"http://{host}:{self._port}", **about)
+        log.info("ready", version=__version__, url=f"http://{host}:{self._port}", **about)
         self._start_swapping()
 
     def _start_swapping(self) -> None:

@@ -24,7 +24,7 @@ _FLAGS = {
     "host": ("ADDRESS", "where to listen (127.0.0.1)"),
     "port": ("N", "the HTTP port (8095)"),
     "cache_dir": ("FOLDER", "where checkpoints are kept (the platform's cache folder)"),
-    "cache_max_bytes": ("SIZE", "the cap on that folder, such as 500MB or '2 GiB'; 0 is none (100GiB)"),
+    "cache_max_bytes": ("SIZE", "that folder's cap, such as '2 GiB'; 0 is none (half the disk's room, up to 100GiB)"),
     "kv_precision": ("", "how KV is stored on disk (native)"),
     "max_context": ("N", "the default model's context in tokens, and a cap on the others' (the largest that fits)"),
     "max_num_seqs": ("N", f"how many requests may decode in one pass, up to {settings.MAX_NUM_SEQS} (1)"),

@@ -18,7 +18,7 @@ from msgspec.structs import replace
 from qmlxd.core.errors import UserError, printable
 from qmlxd.core.request import HarnessChanges
 from qmlxd.core.status import ClusterMode
-from qmlxd.core.units import GiB, parse_bytes, parse_duration
+from qmlxd.core.units import parse_bytes, parse_duration
 from qmlxd.settings import paths
 
 APPLE_SILICON = sys.platform == "darwin" and platform.machine() == "arm64"
@@ -56,7 +56,7 @@ class Settings(Struct, frozen=True):
     host: Name = "127.0.0.1"
     port: Annotated[int, Meta(ge=0, le=65535)] = 8095
     cache_dir: Name | None = None
-    cache_max_bytes: Annotated[int, Meta(ge=0)] = 100 * GiB
+    cache_max_bytes: Annotated[int, Meta(ge=0)] | None = None  # 0 is no cap; None leaves it to the disk's room
     kv_precision: Precision = "native"
     max_context: Annotated[int, Meta(ge=2)] | None = None
     max_num_seqs: Annotated[int, Meta(ge=1, le=MAX_NUM_SEQS)] = 1

@@ -64,7 +64,7 @@ class StoreOptions:
     """A store's sizes, limits and callbacks. The defaults suit maintenance, which saves nothing."""
 
     sizes: CheckpointSizes = CheckpointSizes(token=0, state=0, header=0, interval=0)  # noqa: RUF009 - it is frozen
-    cap: int = 0  # 0 is none
+    cap: int | None = 0  # 0 is none, and None is the default, which depends on the disk
     max_queue_bytes: int = 64 * MiB
     on_evict: Callable[[], None] = lambda: None
     on_write: OnWrite = lambda meta, written: None
@@ -417,14 +417,15 @@ class Store:
         return CacheStatus(
             folder=str(self.path.parent),
             bytes=quota.size,
-            max_bytes=quota.cap,
+            max_bytes=quota.cap_in_force,
             queued_bytes=quota.queued_size,
             written_today_bytes=self._planner.written_today,
             precision=self._tree.info.precision if self._tree.info else "",
             error=self._planner.error,
-            limit_bytes=quota.disk_limit if quota.disk_is_the_limit else quota.cap,
+            limit_bytes=quota.disk_limit if quota.disk_is_the_limit else quota.cap_in_force,
             limited_by="disk" if quota.disk_is_the_limit else "cap",
             warning=BELOW_RESERVE if quota.is_below_reserve else None,
+            cap_is_default=quota.cap_is_default,
         )
 
     def read_spans(self, wanted: list[TokenSpanRef]) -> dict[TokenSpanRef, Tokens]:

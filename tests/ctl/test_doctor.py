@@ -2,13 +2,14 @@
 
 import json
 import shutil
+import socket
 
 import pytest
 
 from qmlxd.core.units import GiB, MiB, format_bytes
 from qmlxd.ctl.doctor import checks
 from tests.support.stand_ins import Account, Hub, script
-from tools.process import free_port
+from tools.process import BIN, PATIENCE, free_port
 
 NAME = "somebody/some-model"
 PiB = 2**20 * GiB
@@ -113,6 +114,16 @@ def test_the_verdict_is_there_while_the_service_downloads(user, hub, publish):
     assert findings["service"]["detail"].startswith("loading")
     assert findings["model"]["detail"].startswith(f"{NAME} is not downloaded yet")
     assert "does not fit" in findings["model"]["detail"]
+
+
+def test_findings_reach_a_pipe_while_a_later_check_still_waits(user):
+    with socket.create_server(("127.0.0.1", 0)) as silent_hub:
+        variables = {"HF_ENDPOINT": f"http://127.0.0.1:{silent_hub.getsockname()[1]}", "HF_HUB_OFFLINE": "0"}
+        with user.start(BIN / "qmlxctl", "doctor", QMLXD_MODEL=NAME, **variables) as doctor:
+            silent_hub.settimeout(PATIENCE)
+            with silent_hub.accept()[0]:
+                doctor.kill()
+            assert "disk speed" in doctor.stdout.read()
 
 
 def test_what_cannot_be_known_is_said_and_is_no_failure(user, hub):

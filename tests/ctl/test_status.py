@@ -1,11 +1,14 @@
 """`qmlxctl status` and `top`, drawn from a known status."""
 
 import json
+import re
 
 import pytest
 from typer.testing import CliRunner
 
+from qmlxd import __version__
 from qmlxd.ctl import client, main
+from tests.support import ask, user, wait_until
 
 JOB = {
     "id": "chatcmpl-1",
@@ -90,6 +93,20 @@ def ctl(tmp_path, monkeypatch):
 @pytest.mark.parametrize("command", ["status", "top"])
 def test_json_is_what_the_daemon_sent(ctl, command):
     assert ctl(command, "--json") == json.dumps(STATUS, indent=2) + "\n"
+
+
+def test_an_idle_status_gives_the_version_and_the_last_speeds(daemon):
+    reply = ask(daemon, [user("How fast is this? CUE_DONE")])
+    ask(daemon, [user("And with no decode?")], max_tokens=1)
+    daemon.settle()
+    status = daemon.admin("status")
+    line = wait_until(lambda: [each for each in daemon.log("request") if each.get("id") == reply.id])[0]
+    assert status["last_decode"]["tokens"] == reply.generated - 1
+    assert status["last_decode"]["tokens_per_second"] == pytest.approx((reply.generated - 1) / line["decode_s"], 0.05)
+    screen = daemon.ctl("status").stdout
+    assert re.search(rf"Last prefill +{status['last_prefill']['tokens_per_second']:,.1f} tok/s", screen)
+    assert re.search(rf"Version +{__version__}", screen)
+    assert daemon.log("ready")[0]["version"] == __version__
 
 
 def test_top_draws_memory_progress_the_queue_and_the_chart(ctl):

@@ -1,13 +1,19 @@
-"""A disk with less room than the cap, and snapshots that keep what is deleted."""
+"""The default cap, a disk with less room than the cap, and snapshots that keep what is deleted."""
 
+import json
 import os
+import re
 from types import SimpleNamespace
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from structlog.testing import capture_logs
 
-from qmlxd.core.units import GiB, MiB
+from qmlxd.core.units import GiB, MiB, parse_bytes
+from qmlxd.store.admin.maintenance import Maintenance
 from qmlxd.store.disk.folder import size_of
+from qmlxd.store.eviction.quota import Quota
 from qmlxd.store.types import Saved
 from tests.support import ask, report, user, wait_until
 from tests.support.small_store import Source, files, request, restore, running, save, text
@@ -135,3 +141,83 @@ def test_status_shows_a_cap_that_the_disk_has_room_for(model, tmp_path):
         cache = report(daemon, "status")["cache"]
         assert (cache["limited_by"], cache["limit_bytes"], cache["max_bytes"]) == ("cap", 2 * MiB, 2 * MiB)
         assert "0 B of 2.0 MiB" in daemon.ctl("status").stdout
+        assert report(daemon, "cache", "ls")["max_bytes"] == 2 * MiB
+
+
+class Counted(Quota):
+    """A quota over a cache that is only a size."""
+
+    size = 0
+
+    def __init__(self, cap, size, free):
+        super().__init__(cap, on_evict=None)
+        self.size = size
+        self.measure(free)
+
+
+def test_with_74_gib_free_the_default_is_34_and_a_cap_that_is_set_stands():
+    limits = {cap: Counted(cap, 0, 74 * GiB).limit // GiB for cap in (None, 0, 100 * GiB, 50 * GiB)}
+    assert limits == {None: 34, 0: 68, 100 * GiB: 68, 50 * GiB: 50}
+    assert Counted(None, 0, 900 * GiB).limit == 100 * GiB
+
+
+SIZES = st.integers(0, 100).map(lambda size: size * GiB)
+
+
+@given(SIZES, SIZES, st.lists(st.tuples(st.sampled_from(["grow", "restart", "others"]), SIZES), max_size=20))
+def test_the_default_cap_evicts_nothing_and_lets_the_cache_grow_only_into_half_of_its_room(size, free, steps):
+    quota = Counted(None, size, free)
+    for step, amount in steps:
+        if step == "grow":
+            growth = min(amount, quota.limit - size)
+            could_take = Counted(0, size, free).limit
+            assert growth <= 1 or size + growth <= could_take / 2
+            size += growth
+            free = max(free - growth, 0)
+        elif step == "others":
+            free = amount
+        else:
+            before = quota.limit
+            quota = Counted(None, size, free)
+            assert quota.limit == before
+        quota.size = size
+        quota.measure(free)
+        assert quota.limit >= max(size, min(Counted(0, 0, size + free).limit // 2, 100 * GiB))
+
+
+def test_by_default_a_cache_stops_at_half_of_its_room_however_often_it_restarts(tmp_path, volume):
+    volume.size = 100_000 + RESERVE + MARGIN
+    for start in (0, 40, 80):
+        with running(tmp_path, cap=None) as store, capture_logs() as logs:
+            assert {visit(store, n) for n in range(start, start + 40)} == {Saved.OK}
+            assert 45_000 < sum(volume.files().values()) <= 50_000
+            status = store.status()
+        assert (status.max_bytes, status.limit_bytes, status.limited_by) == (50_000, 50_000, "cap")
+        assert not warnings(logs)
+
+
+def test_a_cache_above_the_default_keeps_its_size_and_saves_on_until_the_user_prunes_it(tmp_path, volume):
+    with running(tmp_path) as store:
+        stored = fill(store, volume, above_reserve=10_000)
+    before = volume.files()
+    with running(tmp_path, cap=None) as store:
+        assert store.flush(60)
+        assert volume.files() == before
+        assert {visit(store, n) for n in range(30, 130)} == {Saved.OK}
+        assert 0.95 * stored < sum(volume.files().values()) <= stored == store.status().max_bytes
+        assert (restore(store, text(129)), restore(store, text(0))) == (40, 0)
+
+        Maintenance(store._tree._cache, [store]).prune(max_bytes=stored * 4 // 5)
+        assert store.status().max_bytes == store.size < stored * 0.85
+
+
+def test_status_doctor_and_ls_give_the_default_cap_with_the_daemon_running_or_not(daemon, tmp_path):
+    disk = os.statvfs(tmp_path)
+    expected = pytest.approx(Counted(None, 0, disk.f_bavail * disk.f_frsize).limit, abs=GiB)
+    assert daemon.admin("status")["cache"]["max_bytes"] == expected
+    for each in (daemon, Daemon(None, tmp_path, env={"QMLXD_MODEL": "/no/such/model"})):
+        assert report(each, "cache", "ls")["max_bytes"] == expected
+        findings = json.loads(each.ctl("doctor", "--json").stdout)["findings"]
+        (room,) = [finding for finding in findings if finding["check"] == "disk room"]
+        assert room["status"] == "ok"
+        assert parse_bytes(re.search("a cap of (.*),", room["detail"])[1]) == expected

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
@@ -11,6 +12,7 @@ import typer
 from qmlxd.core.errors import UserError
 from qmlxd.core.units import parse_bytes, parse_duration
 from qmlxd.ctl import client
+from qmlxd.ctl.launchd import installed
 from qmlxd.ctl.output import AsJson, show
 from qmlxd.settings import paths
 from qmlxd.util import volumes
@@ -79,7 +81,22 @@ def _parsed(flag: str, text: str | None, parse: Callable[[str], float]) -> float
 @app.command()
 def ls(cache_dir: CacheDir = None, as_json: AsJson = False) -> None:
     """List each model's tree and its sessions."""
-    show(maintain(cache_dir, "ls"), as_json, "cache:cache")
+    report = maintain(cache_dir, "ls")
+    show(report | {"max_bytes": _cap(Path(report["folder"]))}, as_json, "cache:cache")
+
+
+def _cap(root: Path) -> int | None:
+    """Return a folder's cap in the running daemon, or at the next start. 0 is none, and None is not known."""
+    from qmlxd.store.admin import listing
+
+    running = client.status_if_running()
+    if running and root.resolve() == Path(running.cache.folder).resolve():
+        return listing.cap_in_force(running.cache)
+    service = None if client.options.config else installed.here()
+    with suppress(UserError):  # a bad setting must not hide the listing
+        chosen = service.settings() if service else client.configured()
+        return listing.cap_in_force(listing.unmeasured_status(root, chosen.cache_max_bytes, chosen.kv_precision))
+    return None
 
 
 @app.command()

@@ -4,8 +4,7 @@ from typing import Annotated
 
 import typer
 
-from qmlxd.ctl import client
-from qmlxd.ctl.output import AsJson, show
+from qmlxd.ctl.output import AsJson, draw, print_json
 
 app = typer.Typer()
 
@@ -17,11 +16,13 @@ def doctor(
     as_json: AsJson = False,
 ) -> None:
     """Check the config, the service, the disk and the model. Exits 1 if a check fails."""
-    from qmlxd.ctl.doctor.checks import examine, examine_model, examine_other_version
+    from qmlxd.ctl.doctor.checks import examine
 
-    try:
-        found = examine_model(name, check_restore) if name else list(examine(client.status_if_running(), check_restore))
-    except client.VersionMismatchError as error:
-        found = list(examine_other_version(error))
-    show({"findings": [finding._asdict() for finding in found]}, as_json, "doctor:findings")
+    found = []
+    for finding in examine(name, check_restore):
+        found.append(finding)
+        if not as_json:
+            draw(finding, "doctor:finding")
+    if as_json:
+        print_json({"findings": [finding._asdict() for finding in found]})
     raise typer.Exit(any(finding.status == "fail" for finding in found))

@@ -21,6 +21,7 @@ from qmlxd.ctl.launchd.launchctl import LaunchdJob
 from qmlxd.ctl.models.setup import Setup
 from qmlxd.settings import paths, settings
 from qmlxd.settings.settings import Settings
+from qmlxd.store.admin import listing
 from qmlxd.util import volumes
 
 _SPEED_TEST_BYTES = 128 * MiB
@@ -32,8 +33,20 @@ _WIRING_MACOS = 15
 _MOVE_THE_CACHE = "Set cache_dir to a folder on an SSD with room."
 
 
-def examine(status: Status | None, restore: bool) -> Iterator[Finding]:
-    """Run every check. `status` is the running daemon's, if there is one."""
+def examine(name: str | None = None, restore: bool = False) -> Iterator[Finding]:
+    """Run every check, or those of the model `name`. Of a daemon of another version, it says little but that."""
+    try:
+        if name:
+            yield from _examine_model(name, restore)
+        else:
+            yield from _examine_all(client.status_if_running(), restore)
+    except client.VersionMismatchError as error:
+        yield Finding("version", "fail", str(error), "Then run this again.")
+        yield from _plist()
+
+
+def _examine_all(status: Status | None, restore: bool) -> Iterator[Finding]:
+    """`status` is the running daemon's, if there is one."""
     service = _service_in_question(status)
     try:
         config = service.named_config() if service else client.options.config
@@ -59,7 +72,7 @@ def examine(status: Status | None, restore: bool) -> Iterator[Finding]:
     yield from head_checks.examine(chosen, status)
 
 
-def examine_model(name: str, restore: bool) -> list[Finding]:
+def _examine_model(name: str, restore: bool) -> Iterator[Finding]:
     """Check one model: a served name, a folder or any hub model."""
     setup = Setup.find()
     _, chosen = setup.resolve(name)
@@ -67,12 +80,6 @@ def examine_model(name: str, restore: bool) -> list[Finding]:
     from qmlxd.ctl.doctor import model_checks  # as above
 
     return model_checks.examine_named(chosen, setup.config, setup.pulled_to(chosen.model), restore)
-
-
-def examine_other_version(error: UserError) -> Iterator[Finding]:
-    """Report a daemon of another version. The checks that need its status wait for its restart."""
-    yield Finding("version", "fail", str(error), "Then run this again.")
-    yield from _plist()
 
 
 def _plist() -> Iterator[Finding]:
@@ -144,9 +151,7 @@ def _disk(chosen: Settings, status: Status | None) -> Iterator[Finding]:
     if status:
         cache = status.cache
     else:
-        cache = CacheStatus(
-            folder=str(chosen.cache_path), max_bytes=chosen.cache_max_bytes, precision=chosen.kv_precision
-        )
+        cache = listing.unmeasured_status(chosen.cache_path, chosen.cache_max_bytes, chosen.kv_precision)
     try:
         volumes.probe_volume(Path(cache.folder))
         folder = volumes.nearest_existing(Path(cache.folder))
@@ -162,6 +167,9 @@ def _disk_room(cache: CacheStatus, free: int) -> Finding:
     if cache.warning:
         advice = "Free some disk space, or run `qmlxctl cache prune --max-bytes SIZE`."
         return Finding("disk room", "warn", cache.warning, advice)
+    if cache.cap_is_default:
+        cap = format_bytes(listing.cap_in_force(cache))
+        return Finding("disk room", "ok", f"{format_bytes(free)} free, with a cap of {cap}, the default for this disk")
     cap = f"a cap of {format_bytes(cache.max_bytes)}" if cache.max_bytes else "no cap"
     room = f"{format_bytes(free)} free, with {cap}"
     room_for_the_cache = free + (cache.bytes or 0) - _SPARE_BYTES

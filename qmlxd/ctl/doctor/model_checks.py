@@ -100,7 +100,7 @@ def examine_other_models(chosen: Settings, config: str | None, status: Status | 
         yield finding._replace(check=f"model {name}", status="ok" if finding.status == "ok" else "warn")
 
 
-def examine_named(chosen: Settings, config: str | None, pulled_to: str | None, restore: bool) -> list[Finding]:
+def examine_named(chosen: Settings, config: str | None, pulled_to: str | None, restore: bool) -> Iterator[Finding]:
     """Check one model as if this Mac served it alone, whether or not it is downloaded."""
     model = chosen.model
     chosen = replace(chosen, cluster=None)
@@ -111,20 +111,29 @@ def examine_named(chosen: Settings, config: str | None, pulled_to: str | None, r
             with preview(model) as download:
                 room = before_download.room_for(download, "`qmlxctl pull`")
                 if is_head(download.small_files):
-                    return [_only_a_head(model), room]
-                return [*before_download.examine(download, chosen, config), room]
+                    yield _only_a_head(model)
+                else:
+                    yield from before_download.examine(download, chosen, config)
+            yield room
+            return
         if is_head(folder):
-            return [_only_a_head(model)]
+            yield _only_a_head(model)
+            return
         if (task := task_of(folder)) != "generate":
-            return [pooling.verdict(folder, task, model, weight_bytes(folder))]
+            yield pooling.verdict(folder, task, model, weight_bytes(folder))
+            return
         located = replace(chosen, model=str(folder.absolute()))
         plan = unless_refused(inspect("plan", located, config), model)
     except (TransientError, NotKnownError) as error:
-        return [fit.not_known(model, error)]
+        yield fit.not_known(model, error)
+        return
     except UserError as error:
-        return [Finding("model", "fail", str(error), "Choose another; `qmlxctl models --recommended` lists some.")]
-    findings = [_fit(msgspec.convert(plan, MemoryPlanStatus), model), tool_calls.of_probe(model, plan)]
-    return [*findings, _images(plan["why_no_images"]), *_restore(located, config, None, restore)]
+        yield Finding("model", "fail", str(error), "Choose another; `qmlxctl models --recommended` lists some.")
+        return
+    yield _fit(msgspec.convert(plan, MemoryPlanStatus), model)
+    yield tool_calls.of_probe(model, plan)
+    yield _images(plan["why_no_images"])
+    yield from _restore(located, config, None, restore)
 
 
 def _only_a_head(name: str) -> Finding:

@@ -13,6 +13,7 @@ _MAX_QUEUE_ROWS = 5
 
 def status(report: Status) -> RenderableType:
     rows: list[Field] = [
+        ("Version", report.version),
         ("Model", report.model),
         ("State", f"{report.state} on {report.host}:{report.port}, up {report.uptime_seconds:,.0f} s"),
     ]
@@ -35,6 +36,7 @@ def status(report: Status) -> RenderableType:
     rows += [
         ("Batching", _batching(report)),
         ("Running", _running(report.running_requests)),
+        *_last_speeds(report),
         ("Queue", _queue(report.queue)),
         ("Cache", _cache_use(report.cache)),
         ("Reuse", _reuse(report.totals)),
@@ -99,6 +101,18 @@ def _running(jobs: list[RequestStatus]) -> RenderableType:
         lines.append(plain(f"{job.id}  {job.session}"))
         lines.append(_decoding(job) if job.phase == "decode" else _progress(job))
     return Group(*lines)
+
+
+def _last_speeds(report: Status) -> list[Field]:
+    """Give an idle daemon's last speeds, with their tokens: a warm turn's short prefill looks slow."""
+    if report.running_requests:
+        return []
+    speeds = {"Last prefill": report.last_prefill, "Last decode": report.last_decode}
+    return [
+        (label, f"{speed.tokens_per_second:,.1f} tok/s over {speed.tokens:,} tokens")
+        for label, speed in speeds.items()
+        if speed
+    ]
 
 
 def _decoding(job: RequestStatus) -> Text:

@@ -1,10 +1,12 @@
 """Builds the daemon's status. Any thread may call it, the event loop too: it waits for no model and no disk."""
 
 import os
+from collections.abc import Iterable
 from dataclasses import dataclass
 
+from qmlxd import __version__
 from qmlxd.core.errors import one_line
-from qmlxd.core.status import CacheStatus, DaemonState, ModelState, ModelStatus, Residence, Status
+from qmlxd.core.status import CacheStatus, DaemonState, ModelState, ModelStatus, Residence, Speed, Status
 from qmlxd.daemon.cluster import Cluster
 from qmlxd.daemon.models.loader import ModelLoader
 from qmlxd.daemon.models.registry import ModelEntry, ModelRegistry
@@ -13,6 +15,7 @@ from qmlxd.daemon.sidecar.sidecar import Sidecar
 from qmlxd.models.download import Download
 from qmlxd.models.locate import NotDownloadedError
 from qmlxd.settings.settings import Settings
+from qmlxd.store.admin import listing
 from qmlxd.telemetry import reports
 from qmlxd.telemetry.collector import StatsCollector
 
@@ -35,7 +38,9 @@ class StatusBuilder:
         settings = self.settings
         default = None if state == "loading" else self.registry.default.source.served_model
         in_memory = None if state == "loading" else self.loader.loaded or default
-        activity = reports.activity(self.collector.snapshot())
+        snapshot = self.collector.snapshot()
+        activity = reports.activity(snapshot)
+        newest_first = snapshot.recent[::-1]
         return Status(
             state=state,
             pid=os.getpid(),
@@ -66,6 +71,10 @@ class StatusBuilder:
             max_num_seqs=self.model(self.registry.default).max_num_seqs or 1,
             why_no_packing=default.model_info.why_no_packing if default else None,
             sidecar=self.sidecar.status(),
+            version=__version__,
+            last_prefill=_first_speed((each.computed, each.prefill_seconds) for each in newest_first),
+            # The first token is part of the prefill.
+            last_decode=_first_speed((each.generated - 1, each.decode_seconds) for each in newest_first),
         )
 
     def model(self, entry: ModelEntry) -> ModelStatus:
@@ -109,8 +118,16 @@ class StatusBuilder:
         settings = self.settings
         statuses = [store.status() for store in self.loader.stores.open]
         if not statuses:
-            folder = str(self.loader.stores.folder.root)
-            return CacheStatus(folder=folder, max_bytes=settings.cache_max_bytes, precision=settings.kv_precision)
+            root = self.loader.stores.folder.root
+            return listing.unmeasured_status(root, settings.cache_max_bytes, settings.kv_precision)
         status = next((each for each in statuses if each.error), statuses[0])
         status.written_today_bytes = sum(each.written_today_bytes or 0 for each in statuses)
         return status
+
+
+def _first_speed(timings: Iterable[tuple[int, float]]) -> Speed | None:
+    """Return the speed of the first pair of tokens and seconds that has both."""
+    for tokens, seconds in timings:
+        if tokens > 0 and seconds:
+            return Speed(tokens, round(tokens / seconds, 1))
+    return None

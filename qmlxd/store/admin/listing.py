@@ -7,16 +7,18 @@ from typing import NamedTuple
 import msgspec
 
 from qmlxd.core.request import Json
-from qmlxd.core.status import StoredSession
+from qmlxd.core.status import CacheStatus, StoredSession
 from qmlxd.store.admin.session_settings import SessionSettings
-from qmlxd.store.disk.folder import file_sizes, quarantined_files, read_info, trees_in
+from qmlxd.store.disk.folder import file_sizes, free_bytes, quarantined_files, read_info, trees_in
 from qmlxd.store.disk.scan import scan
 from qmlxd.store.eviction.policy import Evictor
+from qmlxd.store.eviction.quota import MAX_DEFAULT_CAP, default_cap
 from qmlxd.store.index.recovery import recover
 from qmlxd.store.index.sessions import stored_sessions
 from qmlxd.store.index.tree import Counts, Tree
 from qmlxd.store.meta import is_turn_index_of
 from qmlxd.store.store import Store
+from qmlxd.util import volumes
 
 
 class IdleTree(NamedTuple):
@@ -60,6 +62,21 @@ def folder_bytes(root: Path, active: Sequence[Store]) -> int:
     for store in active:
         total += store.counts().size + store.admin.bytes_beside_records() + sum(quarantined_files(store.path).values())
     return total
+
+
+def unmeasured_status(root: Path, cap: int | None, precision: str) -> CacheStatus:
+    """Return the status of a cache that has no store open, from its settings alone. It touches no file."""
+    max_bytes = MAX_DEFAULT_CAP if cap is None else cap
+    return CacheStatus(folder=str(root), max_bytes=max_bytes, precision=precision, cap_is_default=cap is None)
+
+
+def cap_in_force(cache: CacheStatus) -> int:
+    """Return a cache's cap, or 0 for none. If no store has worked out the default one, this reads the folder."""
+    if not cache.cap_is_default or cache.limit_bytes is not None:
+        return cache.max_bytes
+    root = Path(cache.folder)
+    size = folder_bytes(root, ())
+    return default_cap(free_bytes(volumes.nearest_existing(root)) + size, size)
 
 
 def ls(root: Path, active: Sequence[Store]) -> Json:

@@ -6,6 +6,10 @@ A reserve of the disk stays free. While it is, a save evicts what it needs, as a
 below the reserve, nothing is saved and nothing is evicted until it returns; only what was queued is still written.
 The cache never shrinks to win space back, because deleting may free nothing: a Time Machine snapshot keeps a
 deleted file's blocks, and the whole cache would go in vain.
+
+Unless the user sets a cap, the cache takes half of the room above the reserve. That room counts the cache's own bytes,
+so it stays the same as the cache grows. A cache that is larger, from an earlier cap or since other programs have filled
+the disk, has its own size for a cap.
 """
 
 from collections.abc import Callable, Set
@@ -23,19 +27,44 @@ from qmlxd.store.writeback import ops
 log = structlog.get_logger()
 UNLIMITED = 2**62
 RESERVE = 5 * GiB  # or half of the free space plus the cache, if that is less
+MAX_DEFAULT_CAP = 100 * GiB
 BELOW_RESERVE = "the disk is nearly full; the cache keeps what it has, and saves nothing new until there is room"
+
+
+def _reserve(available: int) -> int:
+    return min(RESERVE, available // 2)
+
+
+def _room(available: int) -> int:
+    """Return how much the cache could take of `available`, which is the free space plus the cache."""
+    reserve = _reserve(available)
+    # Without a margin, a cache at its limit would be stopped by the next line that any program logs.
+    margin = reserve // 16
+    return available - reserve - margin
+
+
+def default_cap(available: int, size: int) -> int:
+    """Return the cap for a user who has set none. `available` is the free space plus the cache's `size`."""
+    half = max(_room(available) // 2, 1)  # 0 would mean no cap
+    return min(max(half, size), MAX_DEFAULT_CAP)
 
 
 class Quota:
     """The bytes that all open stores hold, against their limits. The stores' shared lock guards it."""
 
-    def __init__(self, cap: int, on_evict: Callable[[], None]) -> None:
-        self.cap = cap  # 0 is none
+    def __init__(self, cap: int | None, on_evict: Callable[[], None]) -> None:
+        """A `cap` of 0 is none, and None is the default."""
+        self.cap = MAX_DEFAULT_CAP if cap is None else cap
+        self.cap_is_default = cap is None
+        self._available = UNLIMITED  # the free space plus the cache, as last measured
+        # Since the last `recount`. Each save evicts a little more than it needs, so by its present size a cache
+        # above the default cap would dwindle.
+        self._peak_size = 0
         self._on_evict = on_evict
         self.indexes: tuple[Index, ...] = ()  # replaced whole, since the sizes are read without a lock
         self.request_clock = RequestClock()
         self.disk_limit = UNLIMITED  # the size that the disk has room for
-        self.headroom = 8 * KiB + cap // 256  # for the temporary file of a rewrite
+        self.headroom = 8 * KiB + self.cap // 256  # for the temporary file of a rewrite
         self.eviction_paused = False  # trees are still joining, so one that looks foreign may not be
         self.is_below_reserve = False
         self._foreign = UnusedFiles({})  # of the trees that nobody serves
@@ -71,14 +100,19 @@ class Quota:
         """The size above which records are evicted."""
         beside_records = sum(index.overhead + index.turn_ends_size for index in self.indexes)
         by_cap = self.cap - beside_records if self.cap else UNLIMITED
-        return min(by_cap, self.disk_limit)
+        return min(by_cap, self.cap_in_force or UNLIMITED, self.disk_limit)
+
+    @property
+    def cap_in_force(self) -> int:
+        """The user's cap, or the default one for this disk. 0 is none."""
+        return default_cap(self._available, self._peak_size) if self.cap_is_default else self.cap
 
     @property
     def disk_is_the_limit(self) -> bool:
-        return self.disk_limit < (self.cap or UNLIMITED)
+        return self.disk_limit < (self.cap_in_force or UNLIMITED)
 
     def recount(self, index: Index, other_usage: ops.OtherUsage) -> None:
-        """Replace the sizes of the files that lie around this index's records."""
+        """Replace the sizes of the files that lie around this index's records, after a scan or a deletion."""
         served = {each.path for each in self.indexes}
         orphans = {index.path / name: orphan.size for name, orphan in index.orphans.items()}
         index.unused_files = UnusedFiles(orphans | other_usage.quarantined)
@@ -91,6 +125,7 @@ class Quota:
             index.lost.setdefault(lineage, "other model")
         index.overhead = other_usage.overhead + self.headroom
         index.turn_ends_size = other_usage.turn_ends_size
+        self._peak_size = self.size
 
     def protected_size(self, max_tier: Tier) -> int:
         """Return the bytes that evicting up to `max_tier` cannot free."""
@@ -137,14 +172,12 @@ class Quota:
 
     def measure(self, free: int) -> None:
         """Set the disk's limit from its free space. Call it only while no deletion is pending."""
-        available = free + self.size - self.queued_size
-        reserve = min(RESERVE, available // 2)
-        # Without a margin, a cache at its limit would be stopped by the next line that any program logs.
-        margin = reserve // 16
-        self.disk_limit = max(available - reserve - margin, self.size)
+        self._peak_size = max(self._peak_size, self.size)
+        self._available = free + self.size - self.queued_size
+        self.disk_limit = max(_room(self._available), self.size)
 
         was_below_reserve = self.is_below_reserve
-        self.is_below_reserve = free < reserve
+        self.is_below_reserve = free < _reserve(self._available)
         limit = format_bytes(self.disk_limit)
         if self.is_below_reserve:
             if not was_below_reserve:
@@ -152,7 +185,7 @@ class Quota:
                 log.warning(BELOW_RESERVE, kept=format_bytes(self.size), advice=advice)
         elif was_below_reserve:
             log.info("the disk's space has come back; checkpoints are saved again", cache_limit=limit)
-        elif self.disk_limit < self.cap and not self._warned_of_disk:
+        elif self.disk_limit < self.cap and not (self.cap_is_default or self._warned_of_disk):
             self._warned_of_disk = True
             log.warning("the disk has less room than the cap; a reserve stays free", cache_limit=limit)
 
