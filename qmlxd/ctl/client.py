@@ -146,6 +146,11 @@ def service_pid() -> int | None:
     return next((answer["pid"] for _, answer in _service_answers()), None)
 
 
+def service_asks_for_key() -> bool:
+    """Return whether launchd runs a daemon that has an API key, whatever its version."""
+    return any(answer["api_key"] for _, answer in _service_answers())
+
+
 def service_status(replaced_pid: int | None = None) -> Status | None:
     """Return the status of the daemon that launchd runs, unless that is still the one being replaced."""
     for path, answer in _service_answers():

@@ -1,5 +1,6 @@
 """The launchd service, against a stand-in for launchctl that runs the plist's command."""
 
+import copy
 import json
 import os
 import plistlib
@@ -14,9 +15,9 @@ import httpx
 import pytest
 
 from qmlxd import __version__
-from tests.support import ROOT, wait_until
+from tests.support import ROOT, TAIL, prose, user, wait_until
 from tests.support.stand_ins import Account, Hub, script
-from tools.process import BIN, PATIENCE, free_port
+from tools.process import PATIENCE, free_port
 
 # Written by the first release for `install MODEL --port 0 --max-context 50000 --api-key sesame` under the variables
 # of `xdg`. Only the paths of the home, the interpreter and the model were changed.
@@ -132,37 +133,89 @@ def test_a_stopped_service_is_looked_after_in_its_own_folders(mac, model):
     assert not [each for each in findings.values() if "SmolLM2" in each["detail"]]
 
 
-def test_a_first_release_plist_starts_and_the_advice_brings_its_key_back(mac, model):
+@pytest.mark.parametrize(
+    ("key_file", "text"), [("state/qmlxd/run/service-key", "sesame"), ("config/qmlxd/config.toml", 'api_key="sesame"')]
+)
+def test_a_restart_gives_a_first_release_plist_its_key_and_keeps_its_folders(mac, model, key_file, text):
     put_first_release_plist(mac, model)
     mac.env |= xdg(mac)
-    key_file = write(mac.home / "xdg/state/qmlxd/run/service-key", "sesame")
-    for command in (["service", "start"], ["status"], ["connect", "codex"], ["launch", "codex"]):
-        result = mac.ctl(*command)
-        assert result.returncode == 0
-        assert "may run without its API key. Install it again" in result.stderr
-        assert str(key_file) in result.stderr
-        assert "sesame" not in result.stdout + result.stderr
-    assert wait_until(lambda: mac.report("status")["context"]) == 50_000
+    key_file = write(mac.home / "xdg" / key_file, text)
+    assert mac.run("launchctl", "bootstrap", "gui", mac.plist).returncode == 0  # as at a login
+    advice = f"does not see the API key in {key_file}. Run: qmlxctl service restart"
+    assert advice in mac.ctl("connect", "codex").stderr
     assert http_status(mac) == 200
+    before = mac.report("status")
 
-    finding = mac.findings(**NO_MODEL)["plist"]
-    assert finding["status"] == "warn"
-    advised = finding["advice"].partition(": ")[2]
-    assert mac.run("sh", "-c", advised, PATH=f"{mac.env['PATH']}:{BIN}").returncode == 0
+    result = mac.ctl("service", "restart")
+    assert result.returncode == 0, result.stderr
+    assert "sesame" not in result.stdout + result.stderr + mac.plist.read_text()
     assert [http_status(mac), http_status(mac, "sesame")] == [401, 200]
     assert wait_until(lambda: mac.report("status")["context"]) == 50_000
+    assert mac.report("status")["cache"]["folder"] == before["cache"]["folder"]
     assert mac.ctl("status").stderr == ""
 
 
+def as_an_earlier_release_wrote(plist):
+    """With no version, in an environment that is gone, and without a key that today's plist has."""
+    plist = copy.deepcopy(plist)
+    del plist["EnvironmentVariables"]["QMLXD_INSTALLED_BY"], plist["Umask"]
+    plist["ProgramArguments"][:2] = ["/gone/bin/python"]
+    return plistlib.dumps(plist).decode()
+
+
+def test_after_an_upgrade_one_restart_keeps_the_settings_and_the_conversation(mac, model):
+    def reply():
+        url = f"http://127.0.0.1:{mac.report('status')['port']}/v1/chat/completions"
+        body = {"messages": [user(prose(300) + " CUE_HELLO")]}
+        return httpx.post(url, json=body, headers={"x-api-key": "sesame"}, trust_env=False, timeout=PATIENCE).json()
+
+    install(mac, model, "--served-model-name=-x", QMLXD_API_KEY="sesame", HF_TOKEN="hf_hunter2", **xdg(mac))
+    wait_until(lambda: mac.report("status")["state"] == "ready")
+    first = reply()["usage"]
+    edited = plistlib.loads(mac.plist.read_bytes()) | {"Nice": 1, "RunAtLoad": False}
+    write(mac.plist, as_an_earlier_release_wrote(edited))
+    assert mac.findings(**NO_MODEL)["plist"]["advice"] == "Run: qmlxctl service restart"
+
+    assert mac.ctl("service", "restart", QMLXD_API_KEY="other", QMLXD_PORT="7").returncode == 0
+    assert plistlib.loads((mac.launchd / "loaded").read_bytes()) == edited
+    assert "hf_hunter2" in (mac.home / "xdg/state/qmlxd/run/service-secrets.json").read_text()
+    wait_until(lambda: mac.report("status")["state"] == "ready")
+    assert reply()["usage"]["prompt_tokens_details"]["cached_tokens"] >= first["prompt_tokens"] - TAIL
+
+
+def test_an_upgrade_does_not_start_without_the_key_that_the_daemon_had(mac, model):
+    config = write(mac.home / "config.toml", 'api_key = "sesame"')
+    install(mac, model, "--config", config)
+    plist = plistlib.loads(mac.plist.read_bytes())
+    plist["ProgramArguments"].remove("--needs-key")  # the first release wrote none
+    write(mac.plist, as_an_earlier_release_wrote(plist))
+    config.write_text("")
+    result = mac.ctl("service", "restart")
+    assert result.returncode == 1
+    assert "installed with an API key" in result.stderr
+
+
 def test_a_plist_of_another_version_is_noticed_while_the_service_is_down(mac):
-    plist = mac.planned_plist("--port", "7", HF_HOME="/a hub")
+    plist = mac.planned_plist("--port", "7")
     write(mac.plist, plistlib.dumps(plist).decode())
-    assert "Install it again" not in mac.ctl("status").stderr
+    assert "service restart" not in mac.ctl("status").stderr
 
     plist["EnvironmentVariables"]["QMLXD_INSTALLED_BY"] = "0.1.9"
     write(mac.plist, plistlib.dumps(plist).decode())
-    assert "HF_HOME='/a hub' HF_HUB_OFFLINE=1 qmlxctl service install --port 7" in mac.ctl("status").stderr
-    assert "Install it again" not in mac.ctl("status", QMLXD_HOME=str(mac.home)).stderr  # that means another daemon
+    assert "service restart" in mac.ctl("status").stderr
+    assert "service restart" not in mac.ctl("status", QMLXD_HOME=str(mac.home)).stderr  # that means another daemon
+
+
+def test_under_homebrew_the_plist_names_no_folder_that_an_upgrade_deletes(mac):
+    keg = mac.home / "brew/Cellar/qmlxd/1.0_1"
+    keg.mkdir(parents=True)
+    (keg / "libexec").symlink_to(sys.prefix)
+    (mac.home / "brew/opt").mkdir()
+    (mac.home / "brew/opt/qmlxd").symlink_to(keg)
+    code = "from qmlxd.ctl.main import main; main()"
+    result = mac.run(keg / "libexec/bin/python3", "-c", code, "service", "install", "--dry-run")
+    program = plistlib.loads(result.stdout.encode())["ProgramArguments"][0]
+    assert program == str(mac.home / "brew/opt/qmlxd/libexec/bin/python")
 
 
 # A daemon of another release. Those before 0.2.0 have no `version` command.

@@ -17,13 +17,13 @@ Each gets the daemon's host in `NO_PROXY`, or loopback requests would go to the 
 
 import json
 import shlex
-import sys
 from collections.abc import Mapping
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
 from qmlxd.core.errors import UserError
 from qmlxd.core.status import Status
+from qmlxd.ctl import interpreter
 from qmlxd.ctl.agents import codex_catalog, state_files
 from qmlxd.ctl.client import Json
 
@@ -271,7 +271,7 @@ def _shell_lines(variables: dict[str, str], url: str, environ: Mapping[str, str]
 
 def _claude_function() -> str:
     """Return a line that makes the shell's `claude` take the flags that `launch` gives it."""
-    python = shlex.quote(sys.executable)
+    python = shlex.quote(interpreter.lasting_path())
     # -P keeps the user's project off the module path.
     with_flags = f'{python} -P -m qmlxd.ctl.agents.claude_code "$@"'
     body = f'{{ if [ -x {python} ]; then {with_flags}; else command claude "$@"; fi; }}'

@@ -81,16 +81,19 @@ def stop() -> None:
 
 @app.command()
 def restart() -> None:
-    """Restart it, to take up a changed config file."""
+    """Restart it, to take up an upgrade or a changed config file. Its flags, variables and key stay."""
     _start(restart=True)
 
 
 def _start(restart: bool) -> None:
-    outdated.warn_if_outdated()
     service = installed.read()
     stderr_since = diagnose.stderr_size(service.stderr_file) if service else 0
-    replaced_pid = client.service_pid() if restart else None
-    launchctl.start(restart)
+    running_pid = client.service_pid()
+    replaced_pid = running_pid if restart else None
+    if service and not outdated.runs_this_qmlxd(service) and (restart or not running_pid):
+        outdated.update(service)
+    else:
+        launchctl.start(restart)
     status = wait.for_service(stderr_since, replaced_pid)
     _report_start(status)
 

@@ -103,7 +103,7 @@ def explain(service: Installed, stderr_since: int = 0) -> str:
             f"or give {python} Full Disk Access in System Settings."
         )
     elif not Path(service.program).exists():
-        sentences.append(f"{service.program} is gone: run `qmlxctl service install` again.")
+        sentences.append(f"{service.program} is gone: run `qmlxctl service restart`.")
     elif not refusal:
         sentences.append("Run `qmlxd serve` with the same flags to see why, or read `qmlxctl service logs`.")
     return " ".join(sentences)

@@ -34,10 +34,11 @@ def _in_key_file(file: Path) -> list[FoundKey]:
     return [FoundKey(value, str(file))] if value else []
 
 
-def _in_config() -> list[FoundKey]:
+def _in_config(file: Path | None = None) -> list[FoundKey]:
+    """Return the key in a config file: by default, the one that this command was given."""
     from qmlxd.settings import settings  # most commands start faster without it
 
-    file = settings.config_path(client.options.config)
+    file = file or settings.config_path(client.options.config)
     try:
         value = settings.read_file(file).get("api_key") if file else None
     except UserError:  # `doctor` reports it
@@ -67,10 +68,29 @@ def private_key_file(service: Installed) -> Path | None:
     return None
 
 
+def unseen_by(service: Installed) -> FoundKey | None:
+    """Find the key that a service was installed with, but does not look for.
+
+    The first release left XDG_* out of the plist, so the key may lie in this shell's folders and not in the service's.
+    """
+    knows_its_folders = service.version or service.needs_key or any(map(paths.chooses_folders, service.variables))
+    if knows_its_folders or os.environ.get("QMLXD_HOME") or _of_service(service):
+        return None
+    found = _in_key_file(paths.service_key_file())
+    with installed.folders_of(service):
+        its_config = paths.config_file()
+    with suppress(UserError):  # the service reports a bad flag itself
+        if not service.named_config() and paths.config_file() != its_config:
+            found += _in_config(paths.config_file())
+    return found[0] if found else None
+
+
 def was_installed() -> bool:
-    """Return whether the present service was given a key when it was installed."""
+    """Return whether the present service has a key, or was given one when it was installed."""
     service = installed.read()
-    return bool(service and (service.needs_key or _of_service(service) or private_key_file(service)))
+    if not service:
+        return False
+    return bool(service.needs_key or _of_service(service) or unseen_by(service) or client.service_asks_for_key())
 
 
 def accepted_by(url: str) -> str:

@@ -95,10 +95,34 @@ def install(installation: Installation) -> None:
         _write_private(paths.service_key_file(), installation.key)
     if installation.secrets:
         _write_private(paths.service_secrets_file(), json.dumps(installation.secrets))
-    plist_path().parent.mkdir(parents=True, exist_ok=True)
-    plist_path().write_bytes(installation.plist)
-    plist_path().chmod(0o644)  # launchd refuses a plist that others may write
+    _write_plist(installation.plist)
     _bootstrap()
+
+
+def update(service: installed.Installed, plist: bytes, new_key: str | None) -> None:
+    """Restart the service from a new plist, which launchd reads only at a bootstrap. Its private files stay."""
+    stop()
+    service.stderr_file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with installed.folders_of(service):
+        paths.start_error_file().unlink(missing_ok=True)
+        if new_key:
+            paths.run_dir().mkdir(mode=0o700, parents=True, exist_ok=True)
+            paths.service_key_file().unlink(missing_ok=True)
+            _write_private(paths.service_key_file(), new_key)
+    _write_plist(plist)
+    _bootstrap()
+
+
+def _write_plist(plist: bytes) -> None:
+    """Replace the plist whole or not at all: it holds the only copy of the user's flags."""
+    draft = plist_path().with_suffix(".draft")
+    try:
+        draft.parent.mkdir(parents=True, exist_ok=True)
+        draft.write_bytes(plist)
+        draft.chmod(0o644)  # launchd refuses a plist that others may write
+        draft.replace(plist_path())
+    except OSError as error:
+        raise UserError(f"cannot write {plist_path()}: {error.strerror}") from error
 
 
 def _write_private(path: Path, text: str) -> None:

@@ -1,11 +1,12 @@
-"""Notices a plist that another version of qmlxctl wrote, and says how to install the service again."""
+"""Notices a plist that another version or installation of qmlxd wrote, and brings it up to date."""
 
 import shlex
 from typing import NamedTuple
 
 from qmlxd import __version__
-from qmlxd.ctl.launchd import installed, keys
-from qmlxd.ctl.output import warn
+from qmlxd.ctl import interpreter
+from qmlxd.ctl.launchd import installed, keys, launchctl
+from qmlxd.ctl.output import note, warn
 
 
 class OutdatedPlist(NamedTuple):
@@ -18,10 +19,30 @@ def check() -> OutdatedPlist | None:
     service = installed.here()
     if not service or service.version == __version__:
         return None
-    return OutdatedPlist(
-        f"the service was not installed by version {__version__}, and may run without its API key",
-        f"Install it again, from a shell that has its key and hub token, if any: {install_command(service)}",
-    )
+    problem = f"the service was not installed by version {__version__}"
+    if key := keys.unseen_by(service):
+        problem += f", and does not see the API key in {key.source}"
+    return OutdatedPlist(problem, "Run: qmlxctl service restart")
+
+
+def runs_this_qmlxd(service: installed.Installed) -> bool:
+    return service.version == __version__ and service.program == interpreter.lasting_path()
+
+
+def update(service: installed.Installed) -> None:
+    """Restart the service on this qmlxd.
+
+    Its folders, and so its cache, stay: nothing is taken from this shell but a key that it was installed with.
+    If it has had a key, it will not start without one.
+    """
+    from qmlxd.ctl.launchd import plist  # most commands start faster without the settings
+
+    unseen = keys.unseen_by(service)
+    new_plist = plist.updated(service, needs_key=keys.was_installed())
+    launchctl.update(service, new_plist, unseen.value if unseen else None)
+    note(f"The service now runs version {__version__} from {interpreter.lasting_path()}, with its settings kept.")
+    if unseen:
+        note(f"It did not see the API key in {unseen.source}. It now has a copy, and asks for it.")
 
 
 def install_command(service: installed.Installed) -> str:

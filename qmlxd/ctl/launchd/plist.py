@@ -2,13 +2,13 @@
 
 import os
 import plistlib
-import sys
 from pathlib import Path
 
 from qmlxd import __version__
 from qmlxd.core.errors import UserError
+from qmlxd.ctl import interpreter
 from qmlxd.ctl.launchd import variables
-from qmlxd.ctl.launchd.installed import LABEL, VERSION_VARIABLE
+from qmlxd.ctl.launchd.installed import LABEL, VERSION_VARIABLE, Installed, plist_path
 from qmlxd.ctl.launchd.launchctl import Installation
 from qmlxd.settings import flags, paths, settings
 from qmlxd.settings.flags import Flags
@@ -31,7 +31,7 @@ def prepare(serve_arguments: list[str]) -> Installation:
     carried = variables.carried(os.environ)
 
     plist = plistlib.loads(_template())
-    plist["ProgramArguments"] = _command(given, needs_key=bool(key))
+    plist["ProgramArguments"] = _command(_arguments(given), needs_key=bool(key))
     plist["EnvironmentVariables"] = _with_absolute_paths(carried.public) | {VERSION_VARIABLE: __version__}
     plist["StandardErrorPath"] = str(paths.stderr_file())
     try:
@@ -43,18 +43,32 @@ def prepare(serve_arguments: list[str]) -> Installation:
     return Installation(data, private_key, carried.secret)
 
 
-def _command(given: Flags, needs_key: bool) -> list[str]:
-    """Build the service's command line. It starts in another folder, so every path becomes absolute."""
-    command = [sys.executable, "-P", "-m", "qmlxd", "serve"]
-    if given.settings["model"]:
-        command.append(_model(given.settings["model"]))
-    values = {"config": given.config} | given.settings
-    for name, value in values.items():
-        if value is not None and name not in ("model", "api_key"):
-            command += _flag_words(name, value)
+def updated(service: Installed, needs_key: bool) -> bytes:
+    """Build the installed plist anew for this qmlxd. Its arguments, variables and any edited key stay as they are."""
+    plist = plistlib.loads(_template()) | plistlib.loads(plist_path().read_bytes())
+    plist["ProgramArguments"] = _command(service.arguments, needs_key)
+    plist["EnvironmentVariables"] = service.variables | {VERSION_VARIABLE: __version__}
+    plist["StandardErrorPath"] = str(service.stderr_file)
+    return plistlib.dumps(plist)
+
+
+def _command(arguments: list[str], needs_key: bool) -> list[str]:
+    command = [interpreter.lasting_path(), "-P", "-m", "qmlxd", "serve", *arguments]
     if needs_key:
         command.append("--needs-key")
     return [*command, "--launchd"]
+
+
+def _arguments(given: Flags) -> list[str]:
+    """Spell out the user's arguments. The service starts in another folder, so every path becomes absolute."""
+    words = []
+    if given.settings["model"]:
+        words.append(_model(given.settings["model"]))
+    values = {"config": given.config} | given.settings
+    for name, value in values.items():
+        if value is not None and name not in ("model", "api_key"):
+            words += _flag_words(name, value)
+    return words
 
 
 def _flag_words(name: str, value: str | bool) -> list[str]:
