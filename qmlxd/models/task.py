@@ -12,6 +12,7 @@ from qmlxd.models.locate import read_json
 _ENCODER_TYPES = {"bert", "camembert", "distilbert", "modernbert", "mpnet", "nomic_bert", "roberta", "xlm-roberta"}
 _HEADLESS = {"Qwen3Model", "Gemma3TextModel"}
 _QWEN_NAME = re.compile(r"qwen3[-_ ]?(?:vl[-_ ]?)?(embedding|reranker)", re.IGNORECASE)
+_BASE_MODEL = re.compile(r"^base_model:\s*(?:- )?(\S+)", re.MULTILINE)
 
 
 class Module(NamedTuple):
@@ -24,7 +25,8 @@ class Module(NamedTuple):
 def task_of(folder: Path, name: str = "") -> ModelTask:
     """Return what the model in `folder` does. `name` is its name at the hub, for a folder that does not show it.
 
-    mlx-lm's conversions of Qwen3-Embedding and Qwen3-Reranker have exactly a chat model's files, so their name decides.
+    mlx-lm's conversions of Qwen3-Embedding and Qwen3-Reranker have exactly a chat model's files, so a name decides:
+    their own, or that of the original, which the conversion records in its model card.
     """
     config = read_json(folder / "config.json")
     listed = config.get("architectures")
@@ -38,8 +40,10 @@ def task_of(folder: Path, name: str = "") -> ModelTask:
         return "embed"
     if any(each.endswith(("ForSequenceClassification", "ForRanking")) for each in architectures):
         return "rerank"
-    if model_type.startswith("qwen3") and (named := _QWEN_NAME.search(f"{name} {_folder_name(folder)}")):
-        return "embed" if named[1].lower() == "embedding" else "rerank"
+    if model_type.startswith("qwen3"):
+        named = _QWEN_NAME.search(f"{name} {_folder_name(folder)} {_base_model(folder)}")
+        if named:
+            return "embed" if named[1].lower() == "embedding" else "rerank"
     if model_type in _ENCODER_TYPES or architectures & _HEADLESS or (folder / "1_Pooling").is_dir():
         return "embed"
     return "generate"
@@ -56,6 +60,16 @@ def read_modules(folder: Path) -> list[Module]:
 
 def _kind(class_path: str) -> str:
     return class_path.rpartition(".")[2] if class_path.startswith("sentence_transformers.") else class_path
+
+
+def _base_model(folder: Path) -> str:
+    """Return the first `base_model` in the model card's front matter, or an empty string."""
+    try:
+        card = (folder / "README.md").read_text("utf-8-sig", errors="replace")
+    except OSError:
+        return ""
+    found = _BASE_MODEL.search(card.partition("\n---")[0]) if card.startswith("---") else None
+    return found[1] if found else ""
 
 
 def _folder_name(folder: Path) -> str:

@@ -30,6 +30,21 @@ def test_a_qwen3_with_a_chat_models_files_is_told_by_its_name(tmp_path, path, na
 
 
 @pytest.mark.parametrize(
+    ("card", "task"),
+    [
+        ("---\nlibrary_name: mlx\nbase_model: Qwen/Qwen3-Embedding-0.6B\n---\n", "embed"),
+        ("---\r\nbase_model:\r\n- Qwen/Qwen3-Reranker-4B\r\n---\r\n", "rerank"),
+        ("---\nbase_model: Qwen/Qwen3-4B\n---\nUse it with Qwen3-Embedding.", "generate"),
+        ("---\ntags: []\n---\nbase_model: Qwen/Qwen3-Embedding-0.6B", "generate"),
+    ],
+)
+def test_a_conversion_under_another_name_is_told_by_its_model_card(tmp_path, card, task):
+    pooling_models.write_config(tmp_path / "mlx_model", "qwen3", "Qwen3ForCausalLM")
+    (tmp_path / "mlx_model/README.md").write_text(card)
+    assert task_of(tmp_path / "mlx_model") == task
+
+
+@pytest.mark.parametrize(
     ("name", "file", "changes", "cause"),
     [
         ("bert-embedder", CONFIG, {"model_type": "mpnet"}, "'mpnet'"),
