@@ -52,6 +52,9 @@ def daemon(model, tmp_path_factory):
         (home / name).mkdir()
         pooling_models.MODELS[name](home / name)
     tables = {"coder": "./coder", "embedder": "./qwen-embedder", "reranker": "./Qwen3-Reranker-tied", "away": "a/b"}
+    pooling_models.write_config(home / "mpnet", "mpnet", "MPNetForMaskedLM")
+    (home / "mpnet/model.safetensors").symlink_to(home / "qwen-embedder/model.safetensors")
+    tables["mpnet"] = "./mpnet"
     text = "".join(f'[models.{name}]\nmodel = "{folder}"\n' for name, folder in tables.items())
     (home / "config.toml").write_text(text.replace('"./coder"', '"./coder"\nresident = true'))
     flags = ("--served-model-name", "large", "--max-context", 60_000)
@@ -118,6 +121,7 @@ def last_error(lines):
         ("embeddings", {"input": "a"}, 400, "choose one of embedder"),
         ("embeddings", {"model": "text-embedding-3-small", "input": "a"}, 404, "choose one of embedder"),
         ("embeddings", {"model": "away", "input": "a"}, 404, "qmlxctl pull away"),
+        ("embeddings", {"model": "mpnet", "input": "a"}, 400, "its architecture is 'mpnet'"),
         ("rerank", {"model": "embedder", "query": "a", "documents": ["b"]}, 400, "needs a reranking model"),
         ("rerank", {"model": "other", "query": "a", "documents": ["b"]}, 404, "choose one of reranker"),
     ],
@@ -151,9 +155,8 @@ def test_small_models_answer_while_the_large_one_is_held_and_share_one_process(d
             assert complete(daemon, "def")["usage"]["completion_tokens"] == 4
             assert daemon.admin("load", name="reranker")["state"] == "loaded"
         assert turn.result().text
-    assert states(daemon) == dict.fromkeys(("large", "coder", "embedder", "reranker"), "loaded") | {
-        "away": "not downloaded"
-    }
+    loaded = dict.fromkeys(("large", "coder", "embedder", "reranker"), "loaded")
+    assert states(daemon) == loaded | {"away": "not downloaded", "mpnet": "failed"}
     (child,) = psutil.Process(daemon.process.pid).children()
     assert child.pid == sidecar(daemon)["pid"]
     assert not child.net_connections("inet")

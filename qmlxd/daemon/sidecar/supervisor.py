@@ -130,7 +130,10 @@ class Supervisor:
         except Exception as error:
             model.footprint = None
             self._registry.record_failure(source, error)
-            raise refusal(name, error) from error
+            refused = refusal(name, error)
+            if source.task != "generate" and type(error) is UserError:  # its files rule it out, and SDKs retry a 500
+                refused = RequestError(refused.message, code="model_not_supported", param="model")
+            raise refused from error
         assert model.footprint
         return model.footprint
 
