@@ -165,6 +165,8 @@ class Embeddings(PoolingAdapter):
         wire = convert(body, _EmbeddingsBody)
         self.id = new_id("embd-")
         self.request = EmbedRequest(wire.model or "", wire.inputs(), wire.dimensions, wire.asked_truncation())
+        # LangChain does not name itself. It sends arrays of arrays, and OpenAI's SDK adds the format.
+        self.request.may_be_tiktoken = isinstance(wire.input[0], list) and wire.encoding_format is not None
         self._as_base64 = wire.encoding_format == "base64"
 
     def response(self, result: PoolingResult) -> Json:

@@ -21,6 +21,7 @@ class EmbedRequest(Struct):
     inputs: list[str | list[int]]  # texts, or token ids that nothing has checked against the vocabulary yet
     dimensions: int | None = None
     truncation: Truncation | None = None
+    may_be_tiktoken: bool = False  # it has the shape in which LangChain sends the ids of OpenAI's tokenizer
 
 
 class RerankRequest(Struct):

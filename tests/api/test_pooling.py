@@ -29,6 +29,12 @@ def test_each_form_of_input_is_read(given, inputs):
     assert Embeddings({"input": given}).request.inputs == inputs
 
 
+def test_only_langchains_shape_of_token_input_is_suspect():
+    shapes = [([[1]], "base64"), ([[1]], "float"), ([[1]], None), ([1], "base64")]
+    requests = [Embeddings({"input": given, "encoding_format": form}).request for given, form in shapes]
+    assert [request.may_be_tiktoken for request in requests] == [True, True, False, False]
+
+
 def test_one_input_may_have_more_tokens_than_a_request_has_inputs():
     assert len(Embeddings({"input": [1] * (MAX_INPUTS + 1)}).request.inputs) == 1
 

@@ -5,6 +5,7 @@ text could steer, and there every text is spelled out.
 """
 
 import re
+from collections import Counter
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -30,9 +31,11 @@ _QWEN_INSTRUCTION = "Given a web search query, retrieve relevant passages that a
 _QWEN_END_OF_TEXT = "<|endoftext|>"
 
 _FOREIGN_TOKENS = (
-    "Send text, or the ids of this model's own tokenizer. "
+    "Send text, or the ids of this model's own tokenizer, with its special tokens or as one flat array. "
     "LangChain's OpenAIEmbeddings sends OpenAI's ids unless it has check_embedding_ctx_length=False"
 )
+_MAX_CHANGED_SHARE = 0.02  # of a model's own ids, when their text is encoded again: a chunk may begin inside a word
+_MIN_CHECKED_TOKENS = 8  # fewer of another tokenizer's often come back unchanged
 
 
 class Sequence(NamedTuple):
@@ -83,7 +86,8 @@ class EmbedInputs:
 
     def __init__(self, tokenizer: Any, config: PoolingConfig) -> None:
         self._config = config
-        self._reader = _Reader(tokenizer.backend_tokenizer, config.max_length)
+        self._tokenizer = tokenizer.backend_tokenizer
+        self._reader = _Reader(self._tokenizer, config.max_length)
         self._frame = _frame_of(tokenizer, "a")
         if config.is_pooling_assumed and not self._frame.end:  # Qwen's first tokenizer left this to the caller
             self._frame = self._frame._replace(end=[single_token(tokenizer, _QWEN_END_OF_TEXT)])
@@ -91,12 +95,13 @@ class EmbedInputs:
     def build(self, request: EmbedRequest) -> Steps[list[Sequence]]:
         frame = self._frame
         room = _room(self._config, frame, request.truncation)
+        yield from self._check_tokens(request)
         sequences = []
         for index, given in enumerate(request.inputs):
             if isinstance(given, str):
                 text = yield from self._reader.read(self._config.default_prompt + given)
             else:
-                text = _Text(self._unframed(index, given))
+                text = _Text(self._unframed(given))
             if not request.truncation:
                 _check_length(f"input {index}", "input", [text], frame, self._config)
             tokens = frame.start + text.tokens[:room] + frame.end
@@ -105,19 +110,31 @@ class EmbedInputs:
             sequences.append(Sequence(tokens))
         return sequences
 
-    def _unframed(self, index: int, tokens: list[int]) -> list[int]:
-        """Check token input, and take off its special tokens. Only they show that it is from the right tokenizer."""
-        vocab_size = self._config.model["vocab_size"]
-        if foreign := [token for token in tokens if not 0 <= token < vocab_size]:
-            problem = f"input {index} has the token {foreign[0]}, but the model's vocabulary has {vocab_size}"
-            raise RequestError(f"{problem}. {_FOREIGN_TOKENS}", param="input")
+    def _unframed(self, tokens: list[int]) -> list[int]:
+        """Take off the special tokens that token input has. All are put back, since the pooling may read one."""
         start, _, end, _ = self._frame
-        inner = tokens[len(start) : len(tokens) - len(end)]
-        if start + inner + end != tokens:
-            shape = ", ".join(map(str, [*start, "...", *end]))
-            problem = f"input {index} lacks the special tokens of the model's tokenizer: [{shape}]"
-            raise RequestError(f"{problem}. {_FOREIGN_TOKENS}", param="input")
-        return inner
+        if tokens[: len(start)] == start:
+            tokens = tokens[len(start) :]
+        return tokens[: -len(end)] if end and tokens[-len(end) :] == end else tokens
+
+    def _check_tokens(self, request: EmbedRequest) -> Steps[None]:
+        """Refuse another tokenizer's ids. They are past the vocabulary, or ours encodes their text as other ids."""
+        vocab_size = self._config.model["vocab_size"]
+        num_checked = num_changed = 0
+        for index, given in enumerate(request.inputs):
+            if isinstance(given, str):
+                continue
+            if foreign := [token for token in given if not 0 <= token < vocab_size]:
+                problem = f"input {index} has the token {foreign[0]}, but the model's vocabulary has {vocab_size}"
+                raise RequestError(f"{problem}. {_FOREIGN_TOKENS}", param="input")
+            is_bare = len(self._unframed(given)) == len(given)
+            if request.may_be_tiktoken and is_bare:
+                tokens = given[: self._config.max_length]
+                again = yield from self._reader.read(self._tokenizer.decode(tokens, skip_special_tokens=False))
+                num_checked += len(tokens)
+                num_changed += (Counter(tokens) - Counter(again.tokens)).total()
+        if 0 < num_checked < _MIN_CHECKED_TOKENS or num_changed > _MAX_CHANGED_SHARE * num_checked:
+            raise RequestError(f"these ids may be another tokenizer's. {_FOREIGN_TOKENS}", param="input")
 
 
 class RerankInputs:

@@ -25,16 +25,27 @@ def pairs(model, query, documents, **fields):
 
 
 @pytest.mark.parametrize("name", ["roberta-embedder", "qwen-embedder"])
-def test_token_input_is_taken_only_from_the_models_own_tokenizer(tiny, folder_of, name):
+def test_token_input_gives_its_texts_vector_with_or_without_special_tokens(tiny, folder_of, name):
     tokenizer = AutoTokenizer.from_pretrained(folder_of(name))
-    tokens = tokenizer.encode("the text")
-    result = embed(tiny(name), [tokens, "the text"])
-    np.testing.assert_allclose(result.values[0], result.values[1], atol=1e-6)
-    assert result.num_tokens == 2 * len(tokens)
-    bare = tokenizer.encode("the text", add_special_tokens=False)
-    for foreign, problem in ((bare, "special tokens"), ([], "special tokens"), ([320, *tokens], "vocabulary has 320")):
-        message = refusal(embed, tiny(name), [tokens, foreign]).message
-        assert "input 1" in message and problem in message and "check_embedding_ctx_length" in message
+    text = "the text of a chunk"
+    tokens, bare = tokenizer.encode(text), tokenizer.encode(text, add_special_tokens=False)
+    inputs = [text, tokens, bare, tokens[:-1]]
+    result = embed(tiny(name), inputs, may_be_tiktoken=True)
+    np.testing.assert_allclose(result.values, result.values[[0] * len(inputs)], atol=1e-6)
+    assert result.num_tokens == len(inputs) * len(tokens)
+    message = refusal(embed, tiny(name), [tokens, [320, *tokens]]).message
+    assert "input 1 has the token 320" in message and "check_embedding_ctx_length=False" in message
+
+
+@pytest.mark.parametrize(
+    "tiktoken_ids",
+    [[15339, 1917], [791, 8415, 7731, 389, 279, 5634, 323, 1243, 433, 2163, 13]],
+    ids=["hello world", "The cat sat on the mat and then it left."],
+)
+def test_langchains_ids_are_refused_though_the_vocabulary_has_them(tiny, tiktoken_ids):
+    model = tiny("sentence-transformers/all-MiniLM-L6-v2")
+    assert "check_embedding_ctx_length=False" in refusal(embed, model, [tiktoken_ids], may_be_tiktoken=True).message
+    assert embed(model, [tiktoken_ids]).num_tokens == len(tiktoken_ids) + 2
 
 
 def test_a_text_over_the_length_is_refused_unless_it_may_be_cut(tiny, folder_of):
