@@ -45,7 +45,8 @@ class _Parser(MarkdownIt):
     def __init__(self) -> None:
         super().__init__("js-default")  # it has tables and strikethrough, and no HTML
         self.disable("reference")
-        self.block.ruler.before("table", "limits", _check_limits)
+        # With `alt`, it is also tried at each line of a paragraph, a quote, a table or a list.
+        self.block.ruler.before("table", "limits", _check_limits, {"alt": ["paragraph", "blockquote", "list"]})
         self.inline.ruler.before("text", "limits", _check_limits)
 
     def validateLink(self, url: str) -> bool:

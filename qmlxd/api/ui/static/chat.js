@@ -1,196 +1,210 @@
 // A chat through /v1/chat/completions, as any other client would have it.
 
+import { Attachments, picture } from "./chat-images.js";
+import { chosenModel, keepModel, startModels } from "./chat-models.js";
+import { Reply } from "./chat-reply.js";
+import { goToTheEnd } from "./chat-scroll.js";
 import { send } from "./daemon.js";
-import { byId, count, duration, element, quiet, redraw } from "./dom.js";
+import { byId, element } from "./dom.js";
+import { keyField, showKeyField } from "./key.js";
 
-const NEAR_THE_END = 40; // pixels within which the log follows a reply
+export { offerCards, offerModels } from "./chat-models.js";
 
-let messages = [];
-let session = newSession();
-let images = []; // data URLs, for the next message
-let underWay = null; // the AbortController of the reply
-let models = [];
+const IME_KEY_CODE = 229;
 
-function newSession() {
+const attachments = new Attachments({ onChange: showWarning, onProblem: showProblem });
+let chat = newChat();
+
+function newChat() {
   const [random] = crypto.getRandomValues(new Uint32Array(1));
-  return `page-${random.toString(16)}`;
-}
-
-export function offerModels(offered) {
-  models = offered;
-  const select = byId("chat-model");
-  const chosen = select.value;
-  redraw("chat-model", offered.map((model) => model.name), (names) => names.map((name) => new Option(name, name, false, name === chosen)));
-  select.hidden = offered.length < 2;
-}
-
-export function offerCards(cards) {
-  offerModels(cards.map((card) => ({ name: card.id, images: card.input_modalities.includes("image") })));
+  return {
+    session: `page-${random.toString(16)}`,
+    messages: [], // with each reply exactly as the model wrote it, so that the next turn is warm
+    hasImages: false,
+    underWay: null, // the AbortController of the turn
+  };
 }
 
 export function startChat() {
-  const box = byId("message");
+  startModels({ onChange: showWarning });
+  attachments.start();
   byId("chat-form").addEventListener("submit", (event) => {
     event.preventDefault();
     say();
   });
-  box.addEventListener("keydown", (event) => {
-    if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
+  byId("message").addEventListener("keydown", (event) => {
+    if (event.key !== "Enter" || event.shiftKey || isComposing(event)) return;
     event.preventDefault();
     say();
   });
-  box.addEventListener("paste", (event) => attach(event.clipboardData.files));
-  byId("attach").addEventListener("click", () => byId("files").click());
-  byId("files").addEventListener("change", (event) => {
-    attach(event.target.files);
-    event.target.value = "";
+  byId("message").addEventListener("input", fitBox);
+  byId("chat").addEventListener("keydown", (event) => {
+    if (event.key === "Escape" && !isComposing(event)) chat.underWay?.abort();
   });
-  byId("stop").addEventListener("click", () => underWay?.abort());
-  byId("chat").addEventListener("keydown", (event) => event.key === "Escape" && underWay?.abort());
+  byId("stop").addEventListener("click", () => chat.underWay?.abort());
   byId("new-chat").addEventListener("click", startAnew);
+  keyField.addEventListener("accepted", () => {
+    showProblem("");
+    byId("message").focus({ preventScroll: true });
+  });
 }
 
+// Safari ends a composition before the keydown of the key that ends it, and marks that key only by its code.
+const isComposing = (event) => event.isComposing || event.keyCode === IME_KEY_CODE;
+
 function startAnew() {
-  underWay?.abort();
-  messages = [];
-  session = newSession();
+  chat.underWay?.abort();
+  chat = newChat();
   byId("turns").replaceChildren();
+  showProblem("");
+  showWarning();
+  showButtons();
   byId("message").focus();
 }
 
-function attach(files) {
-  for (const file of [...files].filter((each) => each.type.startsWith("image/"))) {
-    const reader = new FileReader();
-    reader.addEventListener("load", () => setImages([...images, reader.result]));
-    reader.readAsDataURL(file);
-  }
+// The box
+
+function takeDraft() {
+  const draft = { text: byId("message").value, images: attachments.take() };
+  byId("message").value = "";
+  fitBox();
+  return draft;
 }
 
-function setImages(urls) {
-  images = urls;
-  const removable = (url, place) => {
-    const remove = () => {
-      setImages(images.filter((_, other) => other !== place));
-      byId("message").focus();
-    };
-    return element("button", { type: "button", ariaLabel: `Remove image ${place + 1}`, onclick: remove }, picture(url), "Remove");
-  };
-  byId("attached").replaceChildren(...urls.map(removable));
-  const isBlind = models.find((model) => model.name === byId("chat-model").value)?.images === false;
-  byId("chat-problem").textContent = urls.length && isBlind ? "This model cannot see. It will be told that an image was left out." : "";
+// What has been typed since stays, after it.
+function restoreDraft({ text, images }) {
+  const box = byId("message");
+  box.value = [text, box.value].filter(Boolean).join("\n");
+  attachments.restore(images);
+  fitBox();
+  box.focus({ preventScroll: true });
 }
 
-const picture = (url) => element("img", { src: url, alt: "An image of yours" });
+function fitBox() {
+  const box = byId("message");
+  const borders = box.offsetHeight - box.clientHeight;
+  box.style.height = "auto";
+  box.style.height = `${box.scrollHeight + borders}px`;
+}
+
+function showProblem(problem) {
+  byId("chat-problem").textContent = problem;
+}
+
+function showWarning() {
+  const { name, isBlind } = chosenModel();
+  const losesImages = isBlind && (attachments.count > 0 || chat.hasImages);
+  byId("chat-warning").textContent = losesImages ? `${name} cannot see. It gets a note in place of each image.` : "";
+}
+
+function showButtons() {
+  const isBusy = Boolean(chat.underWay);
+  if ([byId("send"), byId("stop")].includes(document.activeElement)) byId("message").focus();
+  byId("stop").hidden = !isBusy;
+  byId("send").hidden = isBusy;
+  byId("turns").ariaBusy = isBusy;
+}
+
+// A turn
 
 async function say() {
-  const box = byId("message");
-  const text = box.value;
-  const shown = images;
-  if (underWay || !(text.trim() || shown.length)) return;
-  const parts = [...shown.map((url) => ({ type: "image_url", image_url: { url } })), { type: "text", text }];
-  const history = messages;
-  const asked = element("article", { className: "user" }, shown.map(picture), element("p", { className: "text" }, text));
-  const reply = new Reply();
-  history.push({ role: "user", content: parts });
-  byId("turns").append(asked, reply.element);
-  byId("turns").scrollTop = byId("turns").scrollHeight;
-  box.value = "";
-  setImages([]);
+  if (!(await attachments.whenTried())) return; // one was refused, so the message is not what the user meant
+  if (chat.underWay || !(byId("message").value.trim() || attachments.count)) return;
+  keepModel();
+  showProblem("");
+  const turn = takeTurn(chat, takeDraft(), chosenModel());
+  showButtons();
+  await turn;
+  showButtons();
+  showWarning();
+}
 
-  setUnderWay(new AbortController());
+// The chat gains the message only together with a reply, whole or in part. A new chat may begin meanwhile.
+async function takeTurn(ownChat, draft, model) {
+  const message = messageOf(draft);
+  const bubble = bubbleOf(draft, model);
+  const reply = new Reply(model);
+  byId("turns").append(bubble, reply.element);
+  goToTheEnd();
+  ownChat.underWay = new AbortController();
+  const { signal } = ownChat.underWay;
   try {
-    await stream(history, reply, underWay.signal);
+    await stream({ model: model.name, messages: [...ownChat.messages, message] }, ownChat.session, reply, signal);
   } catch (error) {
-    if (error.name === "AbortError") {
-      reply.end("Stopped.");
-    } else if (reply.hasBegun) {
-      reply.end(`Cut short: ${error.message}`);
-    } else {
-      // It was refused, so it goes back into the box, and nothing is lost.
-      history.pop();
-      asked.remove();
-      reply.element.remove();
-      box.value = text + box.value;
-      setImages([...shown, ...images]);
-      byId("chat-problem").textContent = `Not sent: ${error.message}`;
-    }
+    if (reply.hasBegun) reply.cutShort(signal.aborted ? "Stopped." : `Cut short: ${reasonOf(error)}`);
+    else if (signal.aborted) takeBack(draft, bubble, reply);
+    else refuse(draft, bubble, reply, error);
   }
-  if (reply.hasBegun) history.push(reply.message);
-  setUnderWay(null);
+  if (reply.hasBegun) {
+    ownChat.messages.push(message, reply.message);
+    ownChat.hasImages ||= draft.images.length > 0;
+  }
+  ownChat.underWay = null;
 }
 
-function setUnderWay(controller) {
-  underWay = controller;
-  if ([byId("send"), byId("stop")].includes(document.activeElement)) byId("message").focus();
-  byId("stop").hidden = !controller;
-  byId("send").disabled = Boolean(controller);
-  byId("turns").ariaBusy = Boolean(controller);
+function messageOf({ text, images }) {
+  const parts = images.map(({ url }) => ({ type: "image_url", image_url: { url } }));
+  if (text) parts.push({ type: "text", text });
+  return { role: "user", content: parts };
 }
 
-async function stream(history, reply, signal) {
-  const body = { model: byId("chat-model").value, messages: history, stream: true, stream_options: { include_usage: true } };
+function bubbleOf({ text, images }, model) {
+  const isUnseen = images.length > 0 && model.isBlind;
+  return element(
+    "article",
+    { className: "user" },
+    images.map(picture),
+    text && element("p", { className: "text", dir: "auto" }, text),
+    isUnseen && element("p", { className: "warning" }, `Not seen: ${model.name} cannot see images.`),
+  );
+}
+
+// It does not return to the box by itself, where it would go out again with whatever is typed next.
+function takeBack(draft, bubble, reply) {
+  const edit = () => {
+    bubble.remove();
+    reply.element.remove();
+    restoreDraft(draft);
+  };
+  bubble.classList.add("taken-back");
+  reply.showNote("Stopped. The message is taken back. ", element("button", { type: "button", className: "link", onclick: edit }, "Edit it"));
+}
+
+function refuse(draft, bubble, reply, error) {
+  bubble.remove();
+  reply.element.remove();
+  restoreDraft(draft);
+  if (error.status === 401) {
+    showProblem("Not sent: enter the API key in the field at the top of the page.");
+    showKeyField(true);
+    byId("key").focus();
+  } else {
+    showProblem(`Not sent: ${reasonOf(error)}`);
+  }
+}
+
+// A lost connection is a TypeError, which each browser words in its own way.
+const reasonOf = (error) => (error instanceof TypeError ? "the daemon does not answer" : error.message);
+
+async function stream(request, session, reply, signal) {
+  const body = JSON.stringify({ ...request, stream: true, stream_options: { include_usage: true } });
   const headers = { "content-type": "application/json", "x-session-id": session };
-  const response = await send("/v1/chat/completions", { method: "POST", headers, body: JSON.stringify(body), signal });
+  const response = await send("/v1/chat/completions", { method: "POST", headers, body, signal });
   for await (const chunk of chunksOf(response)) {
     if (chunk.error) throw new Error(chunk.error.message);
     if (chunk.usage) return reply.finish(chunk.usage);
-    reply.add(chunk.choices[0].delta);
+    reply.add(chunk);
   }
   throw new Error("the daemon hung up");
 }
 
 async function* chunksOf(response) {
-  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+  const reader = response.body.getReader();
+  const decoder = new TextDecoder();
   let unfinished = "";
   for (let read = await reader.read(); !read.done; read = await reader.read()) {
-    const lines = (unfinished + read.value).split("\n");
+    const lines = (unfinished + decoder.decode(read.value, { stream: true })).split("\n");
     unfinished = lines.pop();
     yield* lines.filter((line) => line.startsWith("data: {")).map((line) => JSON.parse(line.slice("data: ".length)));
   }
-}
-
-class Reply {
-  message = { role: "assistant", content: "", reasoning_content: "" };
-  #started = performance.now();
-  #firstTokenSeconds = 0;
-  #reasoning = element("p", { className: "text" });
-  #thought = element("details", { open: true, hidden: true }, element("summary", {}, "Reasoning"), this.#reasoning);
-  #answer = element("p", { className: "text answer" });
-  #footer = quiet("Waiting for the first token...");
-  element = element("article", { className: "assistant" }, this.#thought, this.#answer, this.#footer);
-
-  get hasBegun() {
-    return Boolean(this.message.content || this.message.reasoning_content);
-  }
-
-  add({ content = "", reasoning_content: reasoning = "" }) {
-    if (!content && !reasoning) return;
-    this.#firstTokenSeconds ||= (performance.now() - this.#started) / 1000;
-    this.message.content += content;
-    this.message.reasoning_content += reasoning;
-    following(() => {
-      this.#reasoning.textContent = this.message.reasoning_content;
-      this.#answer.textContent = this.message.content;
-      this.#thought.hidden = !this.message.reasoning_content;
-      this.#footer.textContent = "";
-    });
-  }
-
-  finish(usage) {
-    const reused = usage.prompt_tokens_details.cached_tokens;
-    const prompt = `Reused ${count(reused)} of ${count(usage.prompt_tokens)} prompt tokens`;
-    this.end(`${prompt}; first token after ${duration(this.#firstTokenSeconds)}; ${count(usage.completion_tokens)} generated.`);
-  }
-
-  end(note) {
-    following(() => (this.#footer.textContent = note));
-  }
-}
-
-// Keeps the log at its end through a change, unless the reader has scrolled up.
-function following(change) {
-  const log = byId("turns");
-  const wasAtTheEnd = log.scrollHeight - log.scrollTop - log.clientHeight < NEAR_THE_END;
-  change();
-  if (wasAtTheEnd) log.scrollTop = log.scrollHeight;
 }
