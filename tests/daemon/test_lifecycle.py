@@ -28,7 +28,9 @@ def test_a_model_is_unloaded_another_is_loaded_and_the_first_comes_back_warm(mod
         local.unload()
         assert local.loader.loaded is None
         assert mx.get_active_memory() - memory < weights / 10
-        wait_until(lambda: our_threads() <= threads)
+        workers = {thread for thread in our_threads() - threads if thread.name.startswith("worker")}
+        assert len(workers) <= 1  # the loader's own, unless an earlier test left it one
+        wait_until(lambda: our_threads() <= threads | workers)
 
         local.load(other)
         assert local.ask(messages, max_tokens=2).cached == 0
