@@ -36,6 +36,7 @@ _FOREIGN_TOKENS = (
 )
 _MAX_CHANGED_SHARE = 0.02  # of a model's own ids, when their text is encoded again: a chunk may begin inside a word
 _MIN_CHECKED_TOKENS = 8  # fewer of another tokenizer's often come back unchanged
+_TIKTOKEN_VOCAB_SIZE = 100_256  # a vocabulary this large has all of its ids, and a line of them often reads as its own
 
 
 class Sequence(NamedTuple):
@@ -133,7 +134,8 @@ class EmbedInputs:
                 again = yield from self._reader.read(self._tokenizer.decode(tokens, skip_special_tokens=False))
                 num_checked += len(tokens)
                 num_changed += (Counter(tokens) - Counter(again.tokens)).total()
-        if 0 < num_checked < _MIN_CHECKED_TOKENS or num_changed > _MAX_CHANGED_SHARE * num_checked:
+        can_tell = num_checked >= _MIN_CHECKED_TOKENS and vocab_size < _TIKTOKEN_VOCAB_SIZE
+        if num_checked and (not can_tell or num_changed > _MAX_CHANGED_SHARE * num_checked):
             raise RequestError(f"these ids may be another tokenizer's. {_FOREIGN_TOKENS}", param="input")
 
 

@@ -48,6 +48,17 @@ def test_langchains_ids_are_refused_though_the_vocabulary_has_them(tiny, tiktoke
     assert embed(model, [tiktoken_ids]).num_tokens == len(tiktoken_ids) + 2
 
 
+def test_ids_in_langchains_shape_need_special_tokens_where_the_vocabulary_has_all_of_tiktokens(
+    tiny, folder_of, monkeypatch
+):
+    model = tiny("qwen-embedder")
+    tokenizer = AutoTokenizer.from_pretrained(folder_of("qwen-embedder"))
+    bare = tokenizer.encode("the text of a chunk", add_special_tokens=False)
+    monkeypatch.setitem(model._embed_inputs._config.model, "vocab_size", 151_669)
+    assert "special tokens" in refusal(embed, model, [bare], may_be_tiktoken=True).message
+    assert embed(model, [tokenizer.encode("the text of a chunk")], may_be_tiktoken=True).num_tokens == len(bare) + 1
+
+
 def test_a_text_over_the_length_is_refused_unless_it_may_be_cut(tiny, folder_of):
     model = tiny("roberta-embedder")
     fits = embed(model, ["x" * 92])
