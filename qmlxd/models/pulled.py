@@ -16,7 +16,6 @@ import xxhash
 from msgspec import Struct
 
 from qmlxd.core.errors import UserError
-from qmlxd.models.task import task_of
 
 
 class PulledModel(Struct):
@@ -31,6 +30,8 @@ class PulledModel(Struct):
 
     def is_served_beside_cluster(self) -> bool:
         """Whether it embeds or reranks: a cluster swaps in no other model that generates. This reads its files."""
+        from qmlxd.models.task import task_of  # it imports the hub's library, whose variables qmlxctl sets first
+
         return self.folder is not None and self.is_served and task_of(Path(self.folder)) != "generate"
 
 

@@ -3,6 +3,7 @@
 import json
 import shutil
 import socket
+import sys
 
 import pytest
 
@@ -114,6 +115,12 @@ def test_the_verdict_is_there_while_the_service_downloads(user, hub, publish):
     assert findings["service"]["detail"].startswith("loading")
     assert findings["model"]["detail"].startswith(f"{NAME} is not downloaded yet")
     assert "does not fit" in findings["model"]["detail"]
+
+
+def test_the_hubs_library_is_not_imported_before_the_services_variables_are_set(user):
+    modules = "qmlxd.ctl.main, qmlxd.ctl.doctor.checks, qmlxd.ctl.models.setup, qmlxd.ctl.uninstall.uninstall"
+    result = user.run(sys.executable, "-c", f"import sys, {modules}; print('huggingface_hub' in sys.modules)")
+    assert result.stdout == "False\n"
 
 
 def test_findings_reach_a_pipe_while_a_later_check_still_waits(user):
