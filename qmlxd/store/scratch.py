@@ -16,7 +16,7 @@ from qmlxd.store.disk.record import FORMAT
 from qmlxd.store.disk.scan import TreeFolder
 from qmlxd.store.store import Store, StoreOptions
 
-_NAME = re.compile(r"bench-[0-9a-f]{16}")
+NAME = re.compile(r"bench-[0-9a-f]{16}")
 _ANY_ID = "0" * 16
 
 
@@ -27,7 +27,7 @@ def new_path(cache: Folder) -> Path:
 def remove_leftovers(cache: Folder) -> None:
     """Delete the scratch stores of daemons that were killed. The cache folder's lock shows that none is in use."""
     for path in cache.root.glob("bench-*"):
-        if _NAME.fullmatch(path.name):
+        if NAME.fullmatch(path.name):
             shutil.rmtree(path, ignore_errors=True)
 
 

@@ -29,7 +29,7 @@ from qmlxd.util.threads import SingleThreadExecutor
 log = structlog.get_logger()
 _FOLDER_PREFIX = "blobs-"
 _HASH_DIGITS = 32
-_FILE_NAME = re.compile(rf"[0-9a-f]{{{_HASH_DIGITS}}}(-[0-9a-f]{{{_HASH_DIGITS}}})*")
+FILE_NAME = re.compile(rf"[0-9a-f]{{{_HASH_DIGITS}}}(-[0-9a-f]{{{_HASH_DIGITS}}})*")
 _CHECKSUM_BYTES = 8
 _BLOCK_BYTES = 4096  # a file takes whole blocks
 _MAX_FILES = 65_536  # in a folder, which keeps its listing quick
@@ -257,7 +257,7 @@ def has_owner(blob_file: Path) -> bool:
 
 def _files_in(folder: Path, owner: str | None) -> list[Path]:
     owner_hash = _hash_or_none(owner)
-    return [folder / name for name in _names_in(folder) if _FILE_NAME.fullmatch(name) and _goes_with(name, owner_hash)]
+    return [folder / name for name in _names_in(folder) if FILE_NAME.fullmatch(name) and _goes_with(name, owner_hash)]
 
 
 def _names_in(folder: Path) -> list[str]:

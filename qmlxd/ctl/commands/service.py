@@ -60,10 +60,22 @@ def _name_larger_models(status: Status) -> None:
 
 
 @app.command()
-def uninstall() -> None:
-    """Stop the service and remove it. The cache stays."""
-    launchctl.uninstall()
-    print("Uninstalled. The cache is kept.")
+def uninstall(
+    purge: Annotated[bool, typer.Option("--purge", help="Also remove the files that qmlxd has written.")] = False,
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")] = False,
+) -> None:
+    """Stop the service and remove it, and say what remains.
+
+    --purge asks, and then removes checkpoints, stored responses and documents, the history, the logs and the files that
+    `connect` wrote for agents. The config, the models, the record of pulls and every other file stay.
+    With no service installed, it goes by this shell's settings.
+    """
+    from qmlxd.ctl.uninstall import uninstall
+
+    if purge:
+        uninstall.purge(yes)
+    else:
+        uninstall.uninstall()
 
 
 @app.command()

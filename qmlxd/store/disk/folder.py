@@ -32,8 +32,8 @@ TEMPORARY = ".tmp"
 QUARANTINED = ".bad"
 RETRY_PAUSES = (0.05, 0.25)  # seconds before the second and the third try of a read
 _WAKING_ROUNDS = 33  # of those pauses: ten seconds
-_LOCK_FILE = "qmlxd.lock"
-_TREE = re.compile(r"tree-[0-9a-f]{16}-[0-9a-f]{8}")
+LOCK_FILE = "qmlxd.lock"
+TREE_NAME = re.compile(r"tree-[0-9a-f]{16}-[0-9a-f]{8}")
 _TWO_IDS = "[0-9a-f]{16}-[0-9a-f]{16}"
 _OURS = re.compile(rf"(?:kv|state)-{_TWO_IDS}\.safetensors(?:\.tmp|\.bad)?|memo-{_TWO_IDS}\.json(?:\.tmp)?")
 
@@ -90,7 +90,7 @@ def quarantined_files(tree: Path) -> dict[Path, int]:
 
 def trees_in(root: Path) -> list[Path]:
     """List the trees of a cache folder, the oldest first."""
-    trees = [path for path in _entries(root) if _TREE.fullmatch(path.name) and not path.is_symlink()]
+    trees = [path for path in _entries(root) if TREE_NAME.fullmatch(path.name) and not path.is_symlink()]
     return sorted(trees, key=lambda path: (modified(path), path))
 
 
@@ -252,7 +252,7 @@ class Folder:
     def holds_lock(self) -> bool:
         """Return False once the folder has been removed, or another has taken its place."""
         try:
-            return os.path.samestat(os.fstat(self._lock_file), (self.root / _LOCK_FILE).stat())
+            return os.path.samestat(os.fstat(self._lock_file), (self.root / LOCK_FILE).stat())
         except OSError:
             return False
 
@@ -261,7 +261,7 @@ class Folder:
         return self.root.resolve().is_relative_to(self._mount_point) and not self._mount_point.is_mount()
 
     def _take_lock(self) -> int:
-        lock_file = os.open(self.root / _LOCK_FILE, os.O_RDWR | os.O_CREAT, 0o600)
+        lock_file = os.open(self.root / LOCK_FILE, os.O_RDWR | os.O_CREAT, 0o600)
         try:
             fcntl.flock(lock_file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except OSError:

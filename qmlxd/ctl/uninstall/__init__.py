@@ -1,0 +1,1 @@
+"""`qmlxctl service uninstall`: what qmlxd leaves on the disk, and how to remove it."""
