@@ -121,7 +121,7 @@ def call(command: str, seconds: float | None = 10, **arguments: Any) -> Json:
 
 def checked_socket(seconds: float | None = 10) -> Path:
     """Find the admin socket of the daemon that the user means. Raises UserError unless it is of this version."""
-    path = _find_socket()
+    path = find_socket()
     _check_version(path, seconds)
     return path
 
@@ -184,7 +184,7 @@ def start_error() -> str | None:
     return None
 
 
-def _find_socket() -> Path:
+def find_socket() -> Path:
     """Choose the daemon on the given port; without one, the only daemon, or the one on the configured port."""
     live = _live_sockets()
     if not live:

@@ -150,6 +150,7 @@ class _Daemon:
         page = Page(reads, on_loopback=self._loopback or self._is_everywhere)
         commands: dict[str, AdminHandler] = {
             "version": lambda: {"version": __version__},
+            "settings": self._status_builder.settings_in_force,
             "cancel": changes.cancel,
             "update_session": changes.update_session,
             "cache": changes.cache,

@@ -1,4 +1,4 @@
-"""`qmlxctl doctor`."""
+"""`qmlxctl doctor` and `report`."""
 
 from typing import Annotated
 
@@ -26,3 +26,18 @@ def doctor(
     if as_json:
         print_json({"findings": [finding._asdict() for finding in found]})
     raise typer.Exit(any(finding.status == "fail" for finding in found))
+
+
+@app.command()
+def report(as_json: AsJson = False) -> None:
+    """Print what a maintainer needs to know of a fault, as Markdown to paste. It uses no network.
+
+    It holds no key, conversation text, session name or path: of a message, it keeps only qmlxd's own words.
+    """
+    from qmlxd.ctl.report.collect import collect
+    from qmlxd.ctl.views.report import markdown
+
+    if as_json:
+        print_json(collect())
+    else:
+        print(markdown(collect()))

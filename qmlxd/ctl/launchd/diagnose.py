@@ -63,7 +63,7 @@ def stderr_size(stderr_file: Path) -> int:
         return 0
 
 
-def _last_error_line(stderr_file: Path, since: int) -> str:
+def last_error_line(stderr_file: Path, since: int) -> str:
     """Return the last line after offset `since` that names an error, or else the last line."""
     try:
         with stderr_file.open("rb") as file:
@@ -85,7 +85,7 @@ def explain(service: Installed, stderr_since: int = 0) -> str:
     with installed.folders_of(service):
         refusal = paths.start_error_file().read_text() if paths.start_error_file().exists() else ""
     stderr_file = service.stderr_file
-    last_line = _last_error_line(stderr_file, stderr_since)
+    last_line = last_error_line(stderr_file, stderr_since)
     sentences = []
     if refusal:
         sentences.append(f"{refusal}.")

@@ -4,8 +4,11 @@ import os
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from qmlxd import __version__
 from qmlxd.core.errors import one_line
+from qmlxd.core.request import Json
 from qmlxd.core.status import CacheStatus, DaemonState, ModelState, ModelStatus, Residence, Speed, Status
 from qmlxd.daemon.cluster import Cluster
 from qmlxd.daemon.models.loader import ModelLoader
@@ -76,6 +79,14 @@ class StatusBuilder:
             # The first token is part of the prefill.
             last_decode=_first_speed((each.generated - 1, each.decode_seconds) for each in newest_first),
         )
+
+    def settings_in_force(self) -> Json:
+        """Give `qmlxctl report` the settings, without the key, and each model's folder, the default's first."""
+        sources = [self.registry.default.source, *self.registry.sources]
+        return {
+            "settings": replace(self.settings, api_key="withheld" if self.settings.api_key else None),
+            "folders": {each.settings.model: each.folder and str(each.folder.absolute()) for each in sources},
+        }
 
     def model(self, entry: ModelEntry) -> ModelStatus:
         source = entry.source
