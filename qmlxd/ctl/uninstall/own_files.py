@@ -21,7 +21,9 @@ _BESIDE_RECORDS = re.compile(r"(tree|turns)\.json(\.tmp)?")
 _LOGS = re.compile(r"qmlxd\.log(\.[123])?|stderr\.log")
 _HISTORY = re.compile(r"history\.sqlite(-wal|-shm|-journal|\.bad)?")
 _STATE = re.compile(r"images\.bin|weights\.(json|tmp)")
-_RUN = re.compile(r"start-error\.txt|last-start\.json|service-key|service-secrets\.json|daemon-\d+\.lock")
+_RUN = re.compile(
+    r"start-error\.txt|last-start\.json|service-key|service-secrets\.json|daemon-\d+\.lock|page-tokens-\d+\.(json|tmp)"
+)
 _SOCKETS = re.compile(r"admin-\d+\.sock")
 _AGENTS = re.compile(r"codex|aider|qwen-code")
 _AGENT_FILES = re.compile(r"[0-9a-f]{16}\.(json|env|\d+)")
