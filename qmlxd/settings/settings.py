@@ -20,6 +20,7 @@ from qmlxd.core.request import HarnessChanges
 from qmlxd.core.status import ClusterMode
 from qmlxd.core.units import parse_bytes, parse_duration
 from qmlxd.settings import paths
+from qmlxd.util import volumes
 
 APPLE_SILICON = sys.platform == "darwin" and platform.machine() == "arm64"
 MAC_DEFAULT_MODEL = "mlx-community/Qwen3.5-4B-MLX-4bit"
@@ -181,7 +182,10 @@ def config_path(flag: str | None, environ: Mapping[str, str] = os.environ) -> Pa
     named = flag or environ.get("QMLXD_CONFIG")
     if named:
         return Path(os.path.expanduser(named)).absolute()  # noqa: PTH111 - an unknown ~user must not raise
-    return paths.config_file() if paths.config_file().exists() else None
+    try:
+        return paths.config_file() if volumes.exists(paths.config_file()) else None
+    except OSError:  # it may hold the API key, so reading it must fail
+        return paths.config_file()
 
 
 def load(

@@ -7,9 +7,11 @@ from contextlib import ExitStack, contextmanager
 from unittest.mock import patch
 
 import mlx.core as mx
+import pytest
 
 from qmlxd.engine.kv.cache import arrays_in
 
+IMMUTABLE_TYPE = 1 << 8  # a flag of CPython's
 READS = ("item", "tolist", "__int__", "__float__", "__bool__")
 MATMULS = ("Matmul", "AddMM", "QuantizedMatmul", "GatherMM", "GatherQMM")
 
@@ -48,6 +50,8 @@ def _after(first, function):
 
 @contextmanager
 def counted():
+    if mx.array.__flags__ & IMMUTABLE_TYPE:
+        pytest.skip("MLX's arrays cannot be hooked on this Python; the counts are those of an older one")
     counts = Counts()
     hooks = [(mx, "async_eval", counts.submit), (mx, "eval", counts.wait), (mx, "synchronize", counts.wait)]
     with ExitStack() as stack:

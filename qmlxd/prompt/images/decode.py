@@ -25,6 +25,7 @@ from qmlxd.prompt.images.background import background_for
 MAX_PIXELS = 2**26
 MAX_ASPECT_RATIO = 200  # the vendor's own limit
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
+_FROM_URL_SAFE = bytes.maketrans(b"-_", b"+/")  # base64 comes in either alphabet
 _PREFIX_CHARACTERS = 4096
 _URL_OR_PATH = re.compile(r"[:.~\\]|^/(?!9j/)")  # of our formats, only a JPEG's base64 begins with a slash
 _TOO_LARGE = f"it has more than {MAX_PIXELS:,} pixels"
@@ -119,7 +120,7 @@ def _bytes_of(source: str) -> bytes:
         raise BadImageError("it is a URL or a path, which the server does not open; send its data")
     _, _, payload = source.rpartition(",")
     try:
-        return base64.urlsafe_b64decode(unquote(payload).encode() + b"==")  # either alphabet, padded or not
+        return base64.b64decode(unquote(payload).encode().translate(_FROM_URL_SAFE) + b"==")  # padded or not
     except binascii.Error as error:
         raise BadImageError(_DAMAGED) from error
 

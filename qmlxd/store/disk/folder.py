@@ -213,7 +213,7 @@ class Folder:
         prefix = f"tree-{identity}-"
         candidates = [path for path in _entries(self.root) if path.name.startswith(prefix)]
         without_probe = []
-        for tree in retry_io(lambda: sorted(filter(Path.is_dir, candidates), key=modified, reverse=True)):
+        for tree in retry_io(lambda: sorted(filter(volumes.is_dir, candidates), key=modified, reverse=True)):
             info = _wait_for_info(tree)
             if not (info and info.probe):
                 without_probe.append(tree)
