@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 from qmlxd.cluster.link import Link
 from qmlxd.cluster.topology import Topology
-from qmlxd.core.errors import TransientError, UserError, one_line
+from qmlxd.core.errors import TransientError, UserError, one_line, with_network_advice
 from qmlxd.engine.loading.parallel import Shard
 
 _JOIN_SECONDS = 10
@@ -58,7 +58,7 @@ def join(shard: Shard, topology: Topology, driver_host: str | None) -> Links:
             peers = _exchange_peer_info(shard, driver_listener, ring_listener)
             return _open_links(shard, topology, peers, driver_listener, ring_listener)
         except (OSError, RuntimeError) as error:
-            raise TransientError(f"cannot join the other ranks: {one_line(error)}") from error
+            raise TransientError(f"cannot join the other ranks: {with_network_advice(one_line(error))}") from error
 
 
 @contextmanager

@@ -35,6 +35,16 @@ def one_line(error: BaseException) -> str:
     return " ".join(str(error).split())[:400] or type(error).__name__
 
 
+def with_network_advice(reason: str) -> str:
+    """Add the likely cause to macOS's "No route to host", which Python and MLX both give by its number."""
+    if "[Errno 65]" not in reason and "(error: 65)" not in reason:
+        return reason
+    return (
+        f"{reason}. If that host is up, macOS may be blocking a program under launchd or tmux: "
+        "allow Python in System Settings, Privacy & Security, Local Network"
+    )
+
+
 def printable(value: object) -> str:
     """Spell out control characters, so that the text is safe on a terminal."""
     return "".join(character if character.isprintable() else repr(character)[1:-1] for character in str(value))

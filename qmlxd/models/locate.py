@@ -15,7 +15,7 @@ from huggingface_hub import (
     snapshot_download,
 )
 
-from qmlxd.core.errors import TransientError, UserError, one_line
+from qmlxd.core.errors import TransientError, UserError, one_line, with_network_advice
 from qmlxd.core.request import Json
 from qmlxd.core.status import DownloadStatus
 from qmlxd.models.hub import OTHER_RUNTIMES, OnFetch, fetch_snapshot
@@ -169,7 +169,7 @@ def translate_hub_errors(name: str, failure: str) -> Iterator[None]:
         if _http_status(error) in (401, 403, 404):
             raise UserError(f"no folder or hub model is named {name!r} (a gated one needs `hf auth login`)") from error
         reason = one_line(error.__cause__ or error)[:160]
-        raise TransientError(f"{failure}: {reason}") from error
+        raise TransientError(f"{failure}: {with_network_advice(reason)}") from error
 
 
 def _http_status(error: Exception) -> int | None:

@@ -8,7 +8,7 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from qmlxd.core.errors import TransientError, one_line
+from qmlxd.core.errors import TransientError, one_line, with_network_advice
 from qmlxd.core.request import Json
 from qmlxd.core.status import ClusterMode
 from qmlxd.engine.architecture import Architecture
@@ -35,7 +35,8 @@ class Shard:
             self._group = mx.distributed.init(strict=True, backend=backend)
         except (RuntimeError, ValueError) as error:
             advice = next((advice for words, advice in _ADVICE.items() if words in str(error)), "")
-            raise TransientError(f"cannot join the other ranks: {advice}{one_line(error)}") from error
+            reason = with_network_advice(one_line(error))
+            raise TransientError(f"cannot join the other ranks: {advice}{reason}") from error
         self.mode = mode
         self.rank = self._group.rank()
         self.size = self._group.size()
