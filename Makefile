@@ -1,10 +1,12 @@
-# Needs only Python and make. uv is taken from PATH, or installed into .uv/.
+# Needs only Python and make. uv is taken from PATH, or PYTHON installs it into .uv/.
 PYTHON ?= python3
+# The Python of .venv/. If the machine has none that fits, uv fetches one; a later one may have no MLX.
+UV_PYTHON ?= >=3.11,<3.16
 UV := $(shell command -v uv || echo .uv/bin/uv)
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: serve install test lint bench setup
+.PHONY: serve install test lint bench release setup
 
 serve: $(READY)
 	$(BIN)/qmlxd serve $(MODEL) $(ARGS)
@@ -24,10 +26,13 @@ lint: $(READY)
 bench: $(READY)
 	$(BIN)/python -m tools.bench $(ARGS)
 
+release: $(READY)
+	UV="$(abspath $(UV))" $(BIN)/python -m tools.release $(ARGS)
+
 setup: $(READY)
 
 $(READY): pyproject.toml | $(UV)
-	"$(UV)" venv --quiet --allow-existing .venv
+	"$(UV)" venv --quiet --allow-existing --python "$(UV_PYTHON)" .venv
 	"$(UV)" pip install --quiet --python $(BIN)/python --editable ".[vlm]" --group dev
 	touch $@
 
