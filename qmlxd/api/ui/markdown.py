@@ -39,6 +39,7 @@ class Blocks(NamedTuple):
     settled: list[Element | str]  # no further text can change these
     open: list[Element | str]
     open_text: str  # the source of `open`, to be sent again with what follows it
+    cpu_seconds: float  # that the parse took, by which the page paces itself
 
 
 class _Parser(MarkdownIt):
@@ -71,13 +72,14 @@ _PARSER = _Parser()
 
 def parse(text: str) -> Blocks:
     """Parse a text, or refuse it with a `RequestError`."""
-    tokens = _PARSER.parse(text, {"deadline": time.thread_time() + MAX_CPU_SECONDS})
+    started = time.thread_time()
+    tokens = _PARSER.parse(text, {"deadline": started + MAX_CPU_SECONDS})
     blocks = _tree(tokens)
     first_lines = [token.map[0] for token in tokens if token.level == 0 and token.map]
     num_settled = max(len(blocks) - _NUM_OPEN_BLOCKS, 0)
     first_open_line = first_lines[num_settled] if num_settled else 0
     open_text = "".join(_LINE.findall(text)[first_open_line:])
-    return Blocks(blocks[:num_settled], blocks[num_settled:], open_text)
+    return Blocks(blocks[:num_settled], blocks[num_settled:], open_text, time.thread_time() - started)
 
 
 def _tree(tokens: list[Token]) -> list[Element | str]:

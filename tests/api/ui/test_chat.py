@@ -184,7 +184,9 @@ def test_a_message_stopped_before_its_first_token_is_taken_back(chat, daemon):
     sent = bodies_sent(chat, "/v1/chat/completions")
     first = prose(300, 7)
     with held_at(daemon, 0):
-        reply = say(chat, first)
+        chat.fill("#message", first)
+        chat.dblclick("#send", delay=20)
+        reply = chat.locator("#turns .assistant")
         expect(reply).to_contain_text("Waiting")
         chat.click("#stop")
         expect(reply).to_contain_text("taken back")

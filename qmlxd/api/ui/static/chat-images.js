@@ -6,7 +6,7 @@ import { byId, element } from "./dom.js";
 
 const MAX_MIB = 45; // as base64, that is within the route's limit
 
-export const picture = ({ name, thumbnail }) => element("img", { src: thumbnail, alt: name, title: name });
+export const picture = ({ name, thumbnail }) => element("img", { src: thumbnail, alt: name, title: name, draggable: false });
 
 export class Attachments {
   #images = [];

@@ -90,7 +90,7 @@ export class Reply {
   #figures({ completion_tokens: generated, prompt_tokens: prompt, prompt_tokens_details: { cached_tokens: reused } }) {
     const seconds = now() - this.#firstTokenAt;
     const hasSpeed = seconds >= MIN_SECONDS_FOR_A_SPEED;
-    const speed = hasSpeed ? `at ${((generated - 1) / seconds).toFixed(1)}/s` : `in ${duration(seconds)}`;
+    const speed = hasSpeed ? `at ${((generated - 1) / seconds).toFixed(1)} tok/s` : `in ${duration(seconds)}`;
     return [
       `${count(generated)} tokens ${speed}`,
       `First after ${duration(this.#firstTokenAt - this.#sentAt)}`,

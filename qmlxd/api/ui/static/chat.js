@@ -30,6 +30,7 @@ export function startChat() {
   attachments.start();
   byId("chat-form").addEventListener("submit", (event) => {
     event.preventDefault();
+    byId("message").focus(); // Safari gives a clicked button no focus, and Esc would reach nothing
     say();
   });
   byId("message").addEventListener("keydown", (event) => {
@@ -41,7 +42,9 @@ export function startChat() {
   byId("chat").addEventListener("keydown", (event) => {
     if (event.key === "Escape" && !isComposing(event)) chat.underWay?.abort();
   });
-  byId("stop").addEventListener("click", () => chat.underWay?.abort());
+  byId("stop").addEventListener("click", (event) => {
+    if (event.detail < 2) chat.underWay?.abort(); // it takes the place of Send in the middle of a double click
+  });
   byId("new-chat").addEventListener("click", startAnew);
   keyField.addEventListener("accepted", () => {
     showProblem("");

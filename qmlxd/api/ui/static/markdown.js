@@ -5,8 +5,7 @@ import { ask } from "./daemon.js";
 import { element } from "./dom.js";
 
 const MIN_PAUSE_MILLISECONDS = 60;
-const MAX_PAUSE_MILLISECONDS = 1000;
-const PAUSE_PER_PARSE = 10; // times what the last parse took: the daemon's time belongs to the model
+const PAUSE_PER_PARSE = 20; // times the last parse's CPU time, which the daemon takes from its model
 const COPIED_MILLISECONDS = 1500;
 
 export class Markdown {
@@ -16,6 +15,7 @@ export class Markdown {
   #newText = "";
   #numSettled = 0; // blocks
   #plainText = null; // a text node for all the rest, once a parse has failed
+  #parseSeconds = 0;
   #updating = null;
   #endPause = null;
   #isWhole = false;
@@ -38,17 +38,16 @@ export class Markdown {
 
   async #update() {
     while (this.#newText) {
-      const started = performance.now();
       await this.#showNewText();
-      if (!this.#isWhole) await this.#pause((performance.now() - started) * PAUSE_PER_PARSE);
+      if (!this.#isWhole) await this.#pause();
     }
     this.#updating = null;
   }
 
-  #pause(milliseconds) {
+  #pause() {
     return new Promise((resolve) => {
       this.#endPause = resolve;
-      setTimeout(resolve, Math.min(Math.max(milliseconds, MIN_PAUSE_MILLISECONDS), MAX_PAUSE_MILLISECONDS));
+      setTimeout(resolve, Math.max(this.#parseSeconds * 1000 * PAUSE_PER_PARSE, MIN_PAUSE_MILLISECONDS));
     });
   }
 
@@ -58,10 +57,11 @@ export class Markdown {
     this.#newText = "";
     if (this.#plainText) return this.#applying(() => this.#plainText.appendData(text));
     try {
-      const { settled, open, open_text: openText } = await ask("/ui/chat/markdown", { method: "POST", body: JSON.stringify({ text }) });
-      this.#applying(() => patch(this.element, [...settled, ...open], this.#numSettled));
-      this.#numSettled += settled.length;
-      this.#openText = openText;
+      const blocks = await ask("/ui/chat/markdown", { method: "POST", body: JSON.stringify({ text }) });
+      this.#applying(() => patch(this.element, [...blocks.settled, ...blocks.open], this.#numSettled));
+      this.#numSettled += blocks.settled.length;
+      this.#openText = blocks.open_text;
+      this.#parseSeconds = blocks.cpu_seconds;
     } catch {
       this.#fallBackTo(text);
     }
@@ -69,6 +69,7 @@ export class Markdown {
 
   #fallBackTo(text) {
     this.#plainText = new Text(text);
+    this.#parseSeconds = 0;
     this.#applying(() => {
       patch(this.element, [], this.#numSettled);
       this.element.append(element("p", { className: "text", dir: "auto" }, this.#plainText));
