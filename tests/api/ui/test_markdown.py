@@ -1,5 +1,8 @@
 """The tree that the page gets for a reply's Markdown, and the routes that help its chat."""
 
+import itertools
+from types import SimpleNamespace
+
 import msgspec
 import pytest
 from hypothesis import given, settings
@@ -73,9 +76,10 @@ def test_deep_nesting_is_refused_and_not_dropped(text):
         markdown.parse(text)
 
 
-@pytest.mark.parametrize("text", ["[a](" * 50_000, "a|b\n-|-\n" + "a|b\n" * 50_000], ids=["links", "rows"])
-def test_a_parse_ends_at_its_deadline(text, monkeypatch):
-    monkeypatch.setattr(markdown, "MAX_CPU_SECONDS", 0.02)
+@pytest.mark.parametrize("text", ["[a](" * 5000, "|a|\n|-|\n" + "||\n" * 5000], ids=["links", "empty rows"])
+def test_a_parse_ends_at_its_deadline_even_within_one_block(text, monkeypatch):
+    ticks = itertools.count()
+    monkeypatch.setattr(markdown, "time", SimpleNamespace(thread_time=lambda: next(ticks) / 1000))
     with pytest.raises(RequestError, match="too long"):
         markdown.parse(text)
 
