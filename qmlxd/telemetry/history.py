@@ -20,13 +20,15 @@ from msgspec import structs
 from qmlxd.core.errors import UserError, one_line
 from qmlxd.core.progress import Progress
 from qmlxd.core.tokens import TokenSpanRef
+from qmlxd.telemetry.turns import Turn, unix_time
 
 log = structlog.get_logger()
 T = TypeVar("T")
-VERSION = 1
+VERSION = 2
 MAX_DAY_ROWS = 20_000
 MAX_CONVERSATIONS = 4096
 MAX_MISSES = 1000  # of the latest, and as many of the costliest
+MAX_TURNS = 20_000  # of the latest, beside those of the misses
 _TRIM_EVERY = 200  # changes
 _MIN_TIMED_TOKENS = 256  # a shorter prefill is mostly overhead, and says little of a long one's speed
 _MAX_PENDING = 1000  # changes, while another program has locked the file
@@ -54,6 +56,10 @@ CREATE TABLE IF NOT EXISTS conversations (
     PRIMARY KEY (session, lineage));
 CREATE TABLE IF NOT EXISTS misses (
     id TEXT PRIMARY KEY, cache TEXT, session TEXT, arrived REAL, seconds REAL, request TEXT);
+CREATE TABLE IF NOT EXISTS turns (session TEXT, {", ".join(Turn.__struct_fields__)});
+CREATE INDEX IF NOT EXISTS turns_of_session ON turns (session, number);
+CREATE INDEX IF NOT EXISTS misses_of_session ON misses (session);
+CREATE INDEX IF NOT EXISTS days_of_session ON days (session);
 PRAGMA user_version = {VERSION};
 COMMIT;
 """
@@ -115,8 +121,9 @@ class HistoryDB:
         def add(database: sqlite3.Connection) -> None:
             _add_to_day(database, date.today().isoformat(), owner, sums)
             _record_conversation(database, owner, request)
+            _record_turn(database, request)
             if request.miss:
-                row = (request.id, self._cache, request.session, _unix_time(request.arrived), request.prefill_seconds)
+                row = (request.id, self._cache, request.session, unix_time(request.arrived), request.prefill_seconds)
                 database.execute(
                     "INSERT OR REPLACE INTO misses VALUES (?, ?, ?, ?, ?, ?)", (*row, _without_text(request))
                 )
@@ -130,7 +137,7 @@ class HistoryDB:
         """Delete a session's rows, and overwrite their bytes in the file. Returns whether it had any."""
 
         def delete(database: sqlite3.Connection) -> int:
-            tables = ("days", "conversations", "misses")
+            tables = ("days", "conversations", "misses", "turns")
             return sum(
                 database.execute(f"DELETE FROM {each} WHERE session = ?", (session,)).rowcount for each in tables
             )
@@ -158,6 +165,30 @@ class HistoryDB:
 
         return self._transact(read) or []
 
+    def first_seen(self) -> dict[str, float]:
+        """Read when each session's oldest known turn or miss arrived."""
+        both = "SELECT session, arrived FROM turns UNION ALL SELECT session, arrived FROM misses"
+        query = f"SELECT session, min(arrived) FROM ({both}) GROUP BY session"
+
+        def read(database: sqlite3.Connection) -> dict[str, float]:
+            return msgspec.convert(dict(map(tuple, database.execute(query))), dict[str, float])
+
+        return self._transact(read) or {}
+
+    def turns(self, session: str, num_latest: int) -> list[Turn]:
+        """Read a session's latest turns and all of its misses, the oldest first. Version 1's have no numbers."""
+        query = (
+            "SELECT * FROM turns WHERE session = :session AND (id IN (SELECT id FROM misses WHERE session = :session) "
+            "OR number > (SELECT max(number) FROM turns WHERE session = :session) - :num_latest) ORDER BY number"
+        )
+
+        def read(database: sqlite3.Connection) -> list[Turn]:
+            rows = database.execute(query, {"session": session, "num_latest": num_latest})
+            return msgspec.convert([dict(row) for row in rows], list[Turn])
+
+        unnumbered = "WHERE session = ? AND id NOT IN (SELECT id FROM turns WHERE session = ?) ORDER BY arrived"
+        return [*map(Turn.of, self._misses(unnumbered, (session, session))), *(self._transact(read) or [])]
+
     def latest_misses(self, count: int) -> list[Progress]:
         """Read this cache folder's latest misses, the latest last."""
         return self._misses("WHERE cache = ? ORDER BY arrived DESC LIMIT ?", (self._cache, count))[::-1]
@@ -173,7 +204,7 @@ class HistoryDB:
         def read(database: sqlite3.Connection) -> list[Progress]:
             rows = database.execute(f"SELECT request, arrived FROM misses {clause}", values)
             requests = [(msgspec.json.decode(request, type=Progress), arrived) for request, arrived in rows]
-            return [replace(request, arrived=arrived - _unix_time(0)) for request, arrived in requests]
+            return [replace(request, arrived=arrived - unix_time(0)) for request, arrived in requests]
 
         return self._transact(read) or []
 
@@ -268,22 +299,30 @@ def _add_to_day(database: sqlite3.Connection, day: str, owner: Owner, sums: dict
 
 def _record_conversation(database: sqlite3.Connection, owner: Owner, request: Progress) -> None:
     span = msgspec.json.encode(request.first_words_at).decode() if request.first_words_at else None
+    tokens = request.prompt_tokens + request.generated
     database.execute(
         "INSERT INTO conversations VALUES (?, ?, ?, ?, ?, ?, ?) ON CONFLICT (session, lineage) DO UPDATE SET "
         "client = excluded.client, model = excluded.model, seen = excluded.seen, tokens = excluded.tokens, "
         "first_words_at = coalesce(excluded.first_words_at, first_words_at)",
-        (owner.session, request.lineage, owner.client, owner.model, time.time(), request.prompt_tokens, span),
+        (owner.session, request.lineage, owner.client, owner.model, time.time(), tokens, span),
     )
+
+
+def _record_turn(database: sqlite3.Connection, request: Progress) -> None:
+    """Add a session's next turn. Its days count it already, and also the turns that have no row."""
+    (number,) = database.execute(
+        "SELECT max((SELECT sum(requests + unfinished) FROM days WHERE session = :session), "
+        "(SELECT coalesce(max(number), 0) + 1 FROM turns WHERE session = :session))",
+        {"session": request.session},
+    ).fetchone()
+    values = structs.astuple(Turn.of(request, number))
+    database.execute(f"INSERT INTO turns VALUES (?{', ?' * len(values)})", (request.session, *values))
 
 
 def _without_text(request: Progress) -> str:
     """Encode a request without its update message, which quotes the system text."""
     kept = structs.replace(request.kept, note="") if request.kept else None
     return msgspec.json.encode(replace(request, kept=kept)).decode()
-
-
-def _unix_time(monotonic: float) -> float:
-    return monotonic + time.time() - time.monotonic()
 
 
 def _trim_tables(database: sqlite3.Connection) -> None:
@@ -296,6 +335,10 @@ def _trim_tables(database: sqlite3.Connection) -> None:
         "DELETE FROM misses WHERE id NOT IN (SELECT id FROM misses ORDER BY arrived DESC LIMIT :most) "
         "AND id NOT IN (SELECT id FROM misses ORDER BY seconds DESC LIMIT :most)",
         {"most": MAX_MISSES},
+    )
+    database.execute(
+        "DELETE FROM turns WHERE rowid <= (SELECT max(rowid) FROM turns) - ? AND id NOT IN (SELECT id FROM misses)",
+        (MAX_TURNS,),
     )
     (num_rows,) = database.execute("SELECT count(*) FROM days").fetchone()
     named = "SELECT rowid, * FROM days WHERE session != '' ORDER BY day, rowid LIMIT ?"

@@ -3,6 +3,7 @@
 import random
 import sqlite3
 from contextlib import closing
+from dataclasses import replace
 
 import pytest
 
@@ -47,7 +48,7 @@ def test_time_saved_is_by_each_models_own_speed_and_only_whole_replies_count(fil
 
 
 def test_it_is_bounded_and_keeps_its_sums_and_its_costliest_miss(file, monkeypatch):
-    for name in ("MAX_DAY_ROWS", "MAX_CONVERSATIONS", "MAX_MISSES", "_TRIM_EVERY"):
+    for name in ("MAX_DAY_ROWS", "MAX_CONVERSATIONS", "MAX_MISSES", "MAX_TURNS", "_TRIM_EVERY"):
         monkeypatch.setattr(module, name, 20)
     filled(file, [turn(0, prefill_seconds=99), *map(turn, range(1, 200))])
     size = file.stat().st_size
@@ -55,6 +56,20 @@ def test_it_is_bounded_and_keeps_its_sums_and_its_costliest_miss(file, monkeypat
     assert file.stat().st_size <= 1.2 * size
     assert (report["totals"]["requests"], report["totals"]["reused_tokens"]) == (1000, 600_000)
     assert report["costliest_misses"][0]["id"] == "id0"
+
+
+def test_a_turn_keeps_its_number_and_a_miss_its_turn_when_the_others_are_trimmed(file, monkeypatch):
+    for name in ("MAX_TURNS", "_TRIM_EVERY"):
+        monkeypatch.setattr(module, name, 10)
+    own = [replace(turn(n) if n in (2, 30) else turn(n, miss=None), session="own") for n in range(1, 42)]
+    filled(file, [*own[:40], *map(turn, range(100, 140)), own[40]])
+    with closing(HistoryDB(file)) as history:
+        assert [(each.id, each.cause) for each in history.turns("own", 100)] == [
+            ("id2", "new"),
+            ("id30", "new"),
+            ("id41", None),
+        ]
+        assert [each.number for each in history.turns("own", 100)] == [2, 30, 41]
 
 
 def test_a_note_about_a_changed_preamble_is_not_kept(file):

@@ -13,6 +13,7 @@ import msgspec
 import pytest
 
 from qmlxd.api.openai.responses.store import ResponseStore
+from qmlxd.core.progress import Progress
 from qmlxd.daemon.admin.commands import AdminCommands
 from qmlxd.daemon.admin.queries import AdminQueries
 from qmlxd.telemetry.history import HistoryDB
@@ -54,6 +55,14 @@ def test_the_misses_still_belong_to_their_cache_folder(tmp_path):
     file = Path(shutil.copy(STORED / "state/history.sqlite", tmp_path))
     with closing(HistoryDB(file, cache=Path("/tmp/qmlxd/cache"))) as history:
         assert [request.miss.cause for request in history.latest_misses(10)] == ["new", "diverged", "new", "new"]
+
+
+def test_its_misses_stand_before_the_new_turns_whose_numbers_go_on_from_its_count(tmp_path):
+    with closing(HistoryDB(Path(shutil.copy(STORED / "state/history.sqlite", tmp_path)))) as history:
+        history.add_request(Progress("later", "pinned", 9, 5, 9, finish="stop"))
+        turns = [(turn.number, turn.cause) for turn in history.turns("pinned", 100)]
+        assert turns == [(None, "new"), (None, "diverged"), (3, None)]
+        assert len(history.first_seen()) == 3
 
 
 @pytest.mark.parametrize(("typed", "stored_as"), [("cafe\u0301", "cafÃ©"), ("cafÃ©", "cafÃ©"), ("日本語", "hashed-")])
