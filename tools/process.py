@@ -79,8 +79,8 @@ class Daemon:
         self.cache, self.stderr = self.home / "cache", self.home / "stderr.log"
         self.process = None
 
-    def start(self, wait=True):
-        self.port = free_port()
+    def start(self, wait=True, port=None):
+        self.port = port or free_port()
         self.url = f"http://127.0.0.1:{self.port}"
         self.http = httpx.Client(
             base_url=self.url, timeout=PATIENCE, trust_env=False, verify=False, limits=httpx.Limits()

@@ -22,6 +22,7 @@ from qmlxd.api.http.auth import is_loopback
 from qmlxd.api.http.server import BACKLOG, serve
 from qmlxd.api.openai.responses.store import ResponseStore
 from qmlxd.api.ui.routes import Page
+from qmlxd.api.ui.tokens import PageTokens
 from qmlxd.core.errors import RequestError, TransientError, UserError, one_line
 from qmlxd.core.request import Json
 from qmlxd.core.status import Status
@@ -29,6 +30,7 @@ from qmlxd.daemon import sockets
 from qmlxd.daemon.admin.benchmark import BenchmarkCommands
 from qmlxd.daemon.admin.commands import AdminCommands
 from qmlxd.daemon.admin.model_commands import ModelCommands, started_with
+from qmlxd.daemon.admin.page_reports import PageReports
 from qmlxd.daemon.admin.queries import AdminQueries
 from qmlxd.daemon.admin.routes import AdminHandler, admin_app
 from qmlxd.daemon.admin.status import StatusBuilder
@@ -134,21 +136,19 @@ class _Daemon:
         )
         self._benchmark = BenchmarkCommands(self._registry, self._loader, self._swapper, self._collector, tasks)
 
-    def _apps(self) -> tuple[ASGIApp, ASGIApp]:
+    def _apps(self, page_tokens: PageTokens) -> tuple[ASGIApp, ASGIApp]:
         """Build the apps of the HTTP port and of the admin socket. The page gets only the commands that read."""
         responses = self._responses
         queries = AdminQueries(self._loader, self._collector)
         changes = AdminCommands(self._loader, self._collector, responses, self._sidecar)
         models = ModelCommands(self._registry, self._loader, self._swapper, self._sidecar, self._status_builder)
-        reads: dict[str, AdminHandler] = {
+        page_reports = PageReports(self._status, queries, self._loader, self._collector)
+        page = Page(page_reports.by_name(), page_tokens, on_loopback=self._loopback or self._is_everywhere)
+        commands: dict[str, AdminHandler] = {
             "status": self._status,
             "sessions": queries.sessions,
             "why": queries.why,
             "stats": queries.stats,
-            "turns": queries.turns,
-        }
-        page = Page(reads, on_loopback=self._loopback or self._is_everywhere)
-        commands: dict[str, AdminHandler] = {
             "version": lambda: {"version": __version__},
             "settings": self._status_builder.settings_in_force,
             "cancel": changes.cancel,
@@ -164,13 +164,13 @@ class _Daemon:
             "check": models.check,
             "page": page.new_link,
         }
-        admin = admin_app(reads | commands | self._benchmark.commands(), self._benchmark.routes(self._backend))
+        admin = admin_app(commands | self._benchmark.commands(), self._benchmark.routes(self._backend))
         return make_app(self._backend, responses, page, self._settings, self._loopback), admin
 
     async def serve(self) -> None:
         """Start the tasks, wait for a signal or a failure, and shut down."""
         tasks = self._tasks
-        api, admin = self._apps()
+        api, admin = self._apps(await run_in_thread(PageTokens, paths.page_tokens_file(self._port)))
         admin_listener, admin_path = sockets.listen_admin(self._port)
         closing = anyio.Event()
 

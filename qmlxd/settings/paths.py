@@ -96,6 +96,11 @@ def last_start_file() -> Path:
     return run_dir() / "last-start.json"
 
 
+def page_tokens_file(port: int) -> Path:
+    """Return the file with the hashes of the tokens that the owner's open pages hold for the daemon on a port."""
+    return run_dir() / f"page-tokens-{port}.json"
+
+
 def service_key_file() -> Path:
     """Return the file with the API key that `service install` was given. Other users can read a plist."""
     return run_dir() / "service-key"

@@ -30,7 +30,13 @@ def qmlx_status(status: Status, steps: int) -> Json:
             "peak_memory_gb": _gigabytes(memory.peak_bytes),
             "cache_memory_gb": _gigabytes(memory.pool_bytes),
         },
-        "cache": {"enabled": True, "bytes": status.cache.bytes, "max_bytes": status.cache.max_bytes},
+        "cache": {
+            "enabled": True,
+            "bytes": status.cache.bytes,
+            "max_bytes": status.cache.max_bytes,
+            "limit_bytes": status.cache.limit_bytes,
+            "limited_by": status.cache.limited_by,
+        },
         "requests": running + waiting,
     }
 

@@ -71,21 +71,6 @@ def sessions(snapshot: StatsSnapshot, stored: Mapping[str, StoredSession]) -> li
     return [row(name) for name in [*reversed(served), *only_stored]]
 
 
-def turns(snapshot: StatsSnapshot) -> list[Json]:
-    """List the last requests, the oldest first."""
-    return [
-        {
-            "id": request.id,
-            "session": request.session,
-            "conversation": request.lineage,
-            "reused_tokens": request.reused,
-            "computed_tokens": request.computed,
-            "cause": request.miss.cause if request.miss else None,
-        }
-        for request in [*snapshot.recent, *snapshot.open]
-    ]
-
-
 def why(
     snapshot: StatsSnapshot, earlier: list[Progress], request_id: str | None, words_of: Callable[[Miss], Json]
 ) -> Json:

@@ -1,20 +1,15 @@
 """Serves the page at /ui: its files, which hold no data and need no key, and reports that only the owner may read.
 
-The owner is whoever has a token. `qmlxctl ui` gets a short-lived one from the admin socket and puts it in a link's
-fragment. The page trades that for one of its own, so that what stays in a browser's history is soon worthless. A token
-counts only on loopback and from the page's own origin, whatever `allow_origins` says, and lets the page read, chat and
-cancel.
+The owner is whoever has a token. `qmlxctl ui` gets a link from the admin socket, which works once: the page trades its
+fragment for a token, so that what stays in a browser's history is worthless. A token counts only on loopback and from
+the page's own origin, whatever `allow_origins` says, and lets the page read, chat and cancel.
 """
 
-import secrets
-import threading
-import time
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 
 import anyio
-from cachetools import TTLCache
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 from starlette.routing import Route
@@ -22,13 +17,11 @@ from starlette.routing import Route
 from qmlxd.api.handler import json_response
 from qmlxd.api.http import auth
 from qmlxd.api.ui import chat_routes
+from qmlxd.api.ui.tokens import LINK_SECONDS, PageTokens
 from qmlxd.core.errors import RequestError, UserError
 from qmlxd.core.request import Json
 
-LINK_SECONDS = 120
-UNUSED_SECONDS = 900  # an open page uses its token every few seconds, and once a minute in the background
 TOKEN_HEADER = "x-qmlxd-token"
-_MAX_TOKENS = 64
 _FILES = Path(__file__).with_name("static")
 _TYPES = {".html": "text/html", ".js": "text/javascript", ".css": "text/css", ".svg": "image/svg+xml"}
 _POLICY = (
@@ -44,20 +37,18 @@ _HEADERS = {
 }
 _REPORTS = "/ui/api/"
 _ROUTES_OPEN_TO_TOKEN = ("/v1/chat/completions", "/v1/requests/", chat_routes.PREFIX)  # the page chats, and cancels
+_ARGUMENTS = {"why": ["id"], "turns": ["session"]}  # by report, those that it takes from the query
 
 
 class Page:
-    """The page's routes and tokens. Its lock guards the tokens, since any thread may ask for a link."""
+    """The page's routes. They run on the event loop, and any thread may ask for a link."""
 
-    def __init__(self, reports: Mapping[str, Callable[..., object]], on_loopback: bool) -> None:
+    def __init__(self, reports: Mapping[str, Callable[..., object]], tokens: PageTokens, on_loopback: bool) -> None:
         """`on_loopback`: whether the port can be reached there at all."""
         self._on_loopback = on_loopback
         self._reports = reports
         self._files = {file.name: file.read_bytes() for file in _FILES.iterdir() if file.suffix in _TYPES}
-        self._lock = threading.Lock()
-        # By the wall clock, since the monotonic one stands still while a Mac sleeps.
-        self._links = TTLCache[str, None](_MAX_TOKENS, LINK_SECONDS, time.time)
-        self._tokens = TTLCache[str, None](_MAX_TOKENS, UNUSED_SECONDS, time.time)
+        self._tokens = tokens
         self._threads = anyio.CapacityLimiter(4)
 
     def routes(self) -> list[Route]:
@@ -72,7 +63,7 @@ class Page:
 
     def new_link(self) -> Json:
         """Issue the token for a link. It is None if the port cannot be reached on loopback."""
-        return {"token": self._issue(self._links) if self._on_loopback else None, "seconds": LINK_SECONDS}
+        return {"token": self._tokens.new_link() if self._on_loopback else None, "seconds": LINK_SECONDS}
 
     def admits(self, http: HttpRequest) -> bool:
         """Whether a request needs no further check. The reports check their token themselves."""
@@ -89,11 +80,10 @@ class Page:
 
     async def _enter(self, http: HttpRequest) -> Response:
         """Trade a link's token for the page's own."""
-        with self._lock:
-            has_a_link = _token_of(http) in self._links
-        if not has_a_link:
+        token = await self._tokens.redeem(_token_of(http))
+        if not token:
             raise _no_token()
-        return json_response({"token": self._issue(self._tokens)}, headers=_HEADERS)
+        return json_response({"token": token}, headers=_HEADERS)
 
     async def _report(self, http: HttpRequest) -> Response:
         if not self._has_valid_token(http):
@@ -101,7 +91,7 @@ class Page:
         name = http.path_params["report"]
         if name not in self._reports:
             raise RequestError("the page has no such report", status=404, code="not_found")
-        arguments = {"id": http.query_params.get("id")} if name == "why" else {}
+        arguments = {key: http.query_params.get(key) for key in _ARGUMENTS.get(name, [])}
         try:
             report = await anyio.to_thread.run_sync(partial(self._reports[name], **arguments), limiter=self._threads)
         except UserError as error:
@@ -109,18 +99,7 @@ class Page:
         return json_response(report, headers=_HEADERS)
 
     def _has_valid_token(self, http: HttpRequest) -> bool:
-        token = _token_of(http)
-        with self._lock:
-            if token not in self._tokens:
-                return False
-            self._tokens[token] = None  # its time starts again
-        return True
-
-    def _issue(self, tokens: TTLCache[str, None]) -> str:
-        token = secrets.token_urlsafe(32)
-        with self._lock:
-            tokens[token] = None
-        return token
+        return self._tokens.use(_token_of(http))
 
 
 def _token_of(http: HttpRequest) -> str:

@@ -44,6 +44,8 @@ def why(report: Json) -> RenderableType:
         rows += _miss(report["miss"], request)
     elif request["phase"] == "queued":
         rows.append(("Cause", "It has not run yet."))
+    elif request["finish"] and not (request["reused_tokens"] or request["computed_tokens"]):
+        rows.append(("Cause", f"It ended before its prompt was read: {request['finish']}."))
     else:
         tokens = f"{request['reused_tokens']:,} tokens restored, {request['computed_tokens']:,} computed"
         rows.append(("Cause", f"No miss: {tokens}."))

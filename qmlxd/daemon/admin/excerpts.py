@@ -1,6 +1,6 @@
 """Reads words back from the cache for `why` and `sessions`, which keep only token spans. It blocks."""
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from contextlib import suppress
 
 from qmlxd.core.errors import UserError
@@ -12,21 +12,19 @@ from qmlxd.prompt.tokenizer import Tokenizer
 from qmlxd.scheduler.diagnostics import excerpts
 
 
-def first_words(served_models: Iterable[ServedModel], spans: list[TokenSpanRef]) -> dict[TokenSpanRef, str]:
-    """Return the first words of each span that the cache still holds."""
-    return {span: excerpts.first_words(*held) for span, held in _read(served_models, spans).items()}
+def openings(served_models: Iterable[ServedModel], spans: list[TokenSpanRef]) -> dict[TokenSpanRef, str]:
+    """Return the opening in each span that the cache still holds."""
+    return {span: excerpts.opening(*held) for span, held in _read(served_models, spans).items()}
 
 
-def first_words_of_open_requests(served_models: Iterable[ServedModel]) -> dict[str, str | None]:
-    """Return the first words of the open requests, by session."""
-    words: dict[str, str | None] = {}
+def openings_of_open_requests(served_models: Iterable[ServedModel], ids: Container[str]) -> dict[str, str | None]:
+    """Return the openings of some open requests, by id."""
+    found: dict[str, str | None] = {}
     for served_model in served_models:
         with served_model.jobs.changed:
-            jobs = {job.progress.session: job for job in served_model.jobs.queue}
-        words |= {
-            name: excerpts.first_words_of(job, served_model.frontend.renderer.tokenizer) for name, job in jobs.items()
-        }
-    return words
+            jobs = [job for job in served_model.jobs.queue if job.progress.id in ids]
+        found |= {job.progress.id: excerpts.opening_of(job, served_model.frontend.renderer.tokenizer) for job in jobs}
+    return found
 
 
 def words_of(served_models: Iterable[ServedModel], miss: Miss) -> Json:

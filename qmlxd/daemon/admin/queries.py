@@ -2,6 +2,7 @@
 
 import time
 from collections import defaultdict
+from collections.abc import Iterable
 from functools import partial
 
 from qmlxd.core.progress import Progress
@@ -9,6 +10,7 @@ from qmlxd.core.request import Json
 from qmlxd.core.status import StoredSession
 from qmlxd.daemon.admin import excerpts
 from qmlxd.daemon.models.loader import ModelLoader
+from qmlxd.scheduler.diagnostics.excerpts import first_words
 from qmlxd.telemetry import reports, stats
 from qmlxd.telemetry.collector import MAX_RECENT, StatsCollector
 from qmlxd.telemetry.history import ConversationRow, HistoryDB
@@ -18,7 +20,7 @@ _RECENT_SECONDS = 3600
 
 
 class AdminQueries:
-    """Handles `sessions`, `why`, `stats` and the page's list of turns."""
+    """Handles `sessions`, `why` and `stats`."""
 
     def __init__(self, loader: ModelLoader, collector: StatsCollector) -> None:
         self._loader = loader
@@ -26,24 +28,38 @@ class AdminQueries:
 
     def sessions(self) -> Json:
         """List the sessions that the collector, the stores or the session settings know, the latest first."""
+        rows = self.sessions_with_openings()
+        for row in rows:
+            opening = row.pop("opening")
+            row["first_words"] = opening and first_words(opening)
+        return {"sessions": rows}
+
+    def sessions_with_openings(self, also: Iterable[str] = ()) -> list[Json]:
+        """List those sessions and the ones named in `also`, each with all that is known of its opening."""
         snapshot = self._collector.snapshot()
         stored = self._stored()
         session_settings = self._loader.stores.session_settings
-        for name in session_settings.by_session:
+        for name in [*session_settings.by_session, *also]:
             stored.setdefault(name, StoredSession(name))
         known = self._conversations_by_session()
-        saved_words = self._first_words(known)
-        unsaved_words = excerpts.first_words_of_open_requests(self._loader.served_models)
-        open_now = {request.session: request for request in snapshot.open}
+        longest_open = {each.session: each for each in sorted(snapshot.open, key=lambda each: each.prompt_tokens)}
+        open_ids = {request.id for request in longest_open.values()}
+        saved_openings = self._openings(known)
+        unsaved_openings = excerpts.openings_of_open_requests(self._loader.served_models, open_ids)
 
-        def about(name: str) -> Json:
+        def about(name: str, last_context: int) -> Json:
             setting = session_settings.of(name)
-            seen = _last_seen(open_now.get(name), known.get(name, []), stored.get(name))
-            first_words = saved_words.get(name, unsaved_words.get(name))
-            return seen | {"first_words": first_words, "pinned": setting.pinned, "priority": setting.priority}
+            request = longest_open.get(name)
+            conversations = known.get(name, [])
+            return _last_seen(request, conversations, stored.get(name)) | {
+                "context_tokens": _longest_context(last_context, request, conversations),
+                "opening": saved_openings.get(name, unsaved_openings.get(request.id) if request else None),
+                "pinned": setting.pinned,
+                "priority": setting.priority,
+            }
 
-        rows = [row | about(row["session"]) for row in reports.sessions(snapshot, stored)]
-        return {"sessions": sorted(rows, key=lambda row: -(row["last_seen"] or 0))}
+        rows = [row | about(row["session"], row["context_tokens"]) for row in reports.sessions(snapshot, stored)]
+        return sorted(rows, key=lambda row: -(row["last_seen"] or 0))
 
     def why(self, id: str | None = None) -> Json:
         request_id = without_secret(id) if id else id
@@ -56,9 +72,6 @@ class AdminQueries:
     def stats(self, days: int | None = None) -> Json:
         return self._collector.history_writer.ask(lambda history: stats.stats(history, days))
 
-    def turns(self) -> Json:
-        return {"turns": reports.turns(self._collector.snapshot())}
-
     def _conversations_by_session(self) -> dict[str, list[ConversationRow]]:
         """Group the history's conversations by session, the latest first."""
         known = defaultdict[str, list[ConversationRow]](list)
@@ -66,10 +79,10 @@ class AdminQueries:
             known[conversation.owner.session].append(conversation)
         return known
 
-    def _first_words(self, known: dict[str, list[ConversationRow]]) -> dict[str, str]:
-        """Return each session's first words, if the cache still holds them."""
+    def _openings(self, known: dict[str, list[ConversationRow]]) -> dict[str, str]:
+        """Return each session's opening, if the cache still holds it."""
         spans = [each.first_words_at for conversations in known.values() for each in conversations]
-        words = excerpts.first_words(self._loader.served_models, [span for span in spans if span])
+        words = excerpts.openings(self._loader.served_models, [span for span in spans if span])
         chosen: dict[str, str] = {}
         for session, conversations in known.items():
             for conversation in _main_first(conversations):
@@ -91,6 +104,14 @@ def _main_first(latest_first: list[ConversationRow]) -> list[ConversationRow]:
     """Put a session's main conversation first: the longest of its last hour. Titles and sub-agents share its name."""
     recent = [each for each in latest_first if latest_first[0].seen - each.seen < _RECENT_SECONDS]
     return sorted(recent, key=lambda each: -each.tokens) + latest_first[len(recent) :]
+
+
+def _longest_context(last_context: int, request: Progress | None, latest_first: list[ConversationRow]) -> int:
+    """Measure a session by its main conversation. `last_context` is of its last request or checkpoint, or 0."""
+    if last_context and not request and len(latest_first) <= 1:
+        return last_context
+    main_context = _main_first(latest_first)[0].tokens if latest_first else 0
+    return max(last_context, main_context, request.prompt_tokens if request else 0)
 
 
 def _last_seen(request: Progress | None, latest_first: list[ConversationRow], stored: StoredSession | None) -> Json:

@@ -17,6 +17,7 @@ MAX_IMAGE_TOKENS = 2**15  # that are looked at besides, since an image counts as
 _MAX_FIRST_WORDS_TOKENS = 80  # enough for a line in any tokenizer
 _MAX_FIRST_WORDS_CHARACTERS = 60
 _MAX_WORD_CHARACTERS = 24
+_BROKEN = "\ufffd"  # what a part of a character decodes to
 
 
 class Excerpt(NamedTuple):
@@ -56,26 +57,33 @@ def words_around(position: int, span: TokenSpanRef, tokens: Tokens, tokenizer: T
     lead = with_images_shrunk(tokens[: position - span.start])
     rest = with_images_shrunk(tokens[position - span.start :])
     before = tokenizer.decode(lead)
-    cut = len(before.rstrip("\ufffd"))
+    cut = len(before.rstrip(_BROKEN))
     while cut and len(before) - cut < _MAX_WORD_CHARACTERS and before[cut - 1].isalnum():
         cut -= 1
-    return Excerpt(before[:cut], tokenizer.decode(np.concatenate([lead, rest]))[cut:])
+    after = tokenizer.decode(np.concatenate([lead, rest]))[cut:]
+    return Excerpt(before[:cut].lstrip(_BROKEN), after.rstrip(_BROKEN))
 
 
-def first_words_of(job: Job, tokenizer: Tokenizer) -> str | None:
-    """Decode an open job's first words from its prompt, since the cache may not hold them yet."""
+def opening_of(job: Job, tokenizer: Tokenizer) -> str | None:
+    """Decode an open job's opening from its prompt, since the cache may not hold it yet."""
     if not job.first_words:
         return None
     start, end = job.first_words
-    return first_words(job.prompt.tokens[start:end][:_MAX_FIRST_WORDS_TOKENS], tokenizer)
+    return opening(job.prompt.tokens[start:end][:_MAX_FIRST_WORDS_TOKENS], tokenizer)
 
 
-def first_words(tokens: Tokens, tokenizer: Tokenizer) -> str:
-    """Decode tokens as one short line."""
+def opening(tokens: Tokens, tokenizer: Tokenizer) -> str:
+    """Decode the start of a user's text as one line of whole characters, with an ellipsis if it may go on."""
     text = " ".join(tokenizer.without_controls(tokenizer.decode(tokens)).split())
-    if len(text) <= _MAX_FIRST_WORDS_CHARACTERS:
-        return text
-    return text[: _MAX_FIRST_WORDS_CHARACTERS - 1] + "\u2026"
+    is_cut = len(tokens) >= _MAX_FIRST_WORDS_TOKENS or text.endswith(_BROKEN)
+    return text.strip(_BROKEN) + ("\u2026" if is_cut else "")
+
+
+def first_words(opening: str) -> str:
+    """Shorten an opening to fit a terminal's line."""
+    if len(opening) <= _MAX_FIRST_WORDS_CHARACTERS:
+        return opening
+    return opening[: _MAX_FIRST_WORDS_CHARACTERS - 1] + "\u2026"
 
 
 def _excerpt_length(tokens: Tokens) -> int:

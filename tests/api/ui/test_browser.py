@@ -16,7 +16,7 @@ from tools.ranks import Cluster
 PASTE = """(box, bytes) => {
     const clipboardData = new DataTransfer();
     clipboardData.items.add(new File([new Uint8Array(bytes)], "shot.png", {type: "image/png"}));
-    box.dispatchEvent(new ClipboardEvent("paste", {clipboardData}));
+    box.dispatchEvent(new ClipboardEvent("paste", {clipboardData, bubbles: true}));
 }"""
 
 
@@ -77,6 +77,7 @@ def test_what_clients_and_the_model_wrote_stays_text(owner, daemon):
         send(daemon, f"{MARKUP} and then comes the {word} part: {rest}", "<script>x</script>")
     expect(owner.locator("#sessions")).to_contain_text(MARKUP)
     expect(owner.locator("#sessions")).to_contain_text("<script>x</script>")
+    owner.locator("#sessions li", has_text=MARKUP).get_by_role("button", name="Turn 2:").click()
     expect(owner.locator("#why ins")).to_contain_text("new</i>")
     expect(say(owner, "CUE_MARKUP")).to_contain_text(f"<b>Bold</b>{MARKUP}")
     expect(owner.locator("main :is(img, script, b, i)")).to_have_count(0)
@@ -95,7 +96,7 @@ def test_a_guest_needs_the_key_and_sees_no_conversation(page, daemon):
 
 def test_it_fits_a_narrow_window_follows_the_dark_and_is_reached_by_keyboard(owner, daemon):
     send(daemon, "w" * 300, "s" * 128)
-    expect(owner.locator("#sessions")).to_contain_text("s" * 128)
+    expect(owner.locator("#sessions")).to_contain_text("w" * 40)
     owner.set_viewport_size({"width": 340, "height": 700})
     assert owner.locator("html").evaluate("html => html.scrollWidth") <= 340
     colours = set()
@@ -113,7 +114,7 @@ def test_it_says_when_the_daemon_is_loading_unloaded_or_gone(page, model, tmp_pa
         page.goto(owners_link(daemon))
         state = page.locator("#state")
         expect(state).to_have_text("Ready")
-        expect(page.locator("#sessions")).to_contain_text("None yet")
+        expect(page.locator("#conversations")).to_contain_text("None yet")
         daemon.admin("unload")
         expect(state).to_have_text("Unloaded")
         (tmp_path / "hold").touch()

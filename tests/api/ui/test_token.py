@@ -1,16 +1,21 @@
 """Who may see what the page shows."""
 
+import json
+import stat
+import threading
 import time
+from pathlib import Path
 
 import pytest
 from starlette.applications import Starlette
 from starlette.testclient import TestClient
 
-from qmlxd.api.ui import routes
+from qmlxd.api.ui import tokens
 from qmlxd.api.ui.routes import Page
+from qmlxd.api.ui.tokens import PageTokens
 from qmlxd.core.errors import RequestError
 from tests.api.ui.conftest import KEY
-from tests.support import report, user
+from tests.support import report, user, wait_until
 
 REPORTS = ["status", "sessions", "why", "stats", "turns"]
 
@@ -58,23 +63,94 @@ def test_the_token_chats_and_cancels_and_does_nothing_else(daemon, token):
     ] == [404] * 4
 
 
-def test_a_token_counts_only_from_loopback_and_not_for_long(monkeypatch):
-    now = time.time()
-    monkeypatch.setattr(time, "time", lambda: now)
-    page = Page({"status": dict}, on_loopback=True)
+class Started:
+    """The page's routes, as a daemon that has just started serves them."""
 
-    def call(name, token, peer="127.0.0.1"):
-        client = TestClient(Starlette(routes=page.routes()), "http://localhost", client=(peer, 1))
-        return client.post(f"/ui/api/{name}", headers={"x-qmlxd-token": token, "origin": "http://localhost"}).json()
+    def __init__(self, file):
+        self.tokens = PageTokens(file)
+        self.app = Starlette(routes=Page({"status": dict}, self.tokens, on_loopback=True).routes())
 
-    link = page.new_link()["token"]
-    token = call("enter", link)["token"]
-    with pytest.raises(RequestError):
-        call("status", token, peer="192.0.2.1")
-    now += routes.LINK_SECONDS + 1
-    assert call("status", token) == {}
-    with pytest.raises(RequestError):
-        call("enter", link)
-    now += routes.UNUSED_SECONDS + 1
-    with pytest.raises(RequestError):
-        call("status", token)
+    def call(self, name, token, peer="127.0.0.1"):
+        """None if it is refused."""
+        client = TestClient(self.app, "http://localhost", client=(peer, 1))
+        try:
+            return client.post(f"/ui/api/{name}", headers={"x-qmlxd-token": token, "origin": "http://localhost"}).json()
+        except RequestError:
+            return None
+
+    def enter(self):
+        return self.call("enter", self.tokens.new_link())["token"]
+
+    def admits(self, token, **options):
+        return self.call("status", token, **options) is not None
+
+
+@pytest.fixture
+def file(tmp_path):
+    return tmp_path / "run/page-tokens-8000.json"
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    now = [time.time()]
+    monkeypatch.setattr(time, "time", lambda: now[0])
+    return now
+
+
+def test_a_link_works_once_from_loopback_and_not_for_long(file, clock):
+    page = Started(file)
+    link, late = page.tokens.new_link(), page.tokens.new_link()
+    assert not page.admits(link)
+    assert not page.call("enter", link, peer="192.0.2.1")
+    token = page.call("enter", link)["token"]
+    assert not page.call("enter", link) and not page.call("enter", token)
+    clock[0] += tokens.LINK_SECONDS + 1
+    assert not page.call("enter", late)
+    assert page.admits(token)
+
+
+def test_a_token_outlasts_a_restart_as_a_private_hash_and_expires_when_unused(file, clock):
+    page = Started(file)
+    used, unused = page.enter(), page.enter()
+    (digest, _) = json.loads(file.read_text())
+    assert used not in file.read_text() and stat.S_IMODE(file.stat().st_mode) == 0o600
+    page = Started(file)
+    assert not page.admits(used, peer="192.0.2.1") and not page.admits(digest)
+
+    clock[0] += tokens.UNUSED_SECONDS - 1
+    assert page.admits(used)
+    wait_until(lambda: json.loads(file.read_text())[digest] == clock[0])
+    clock[0] += 2
+    assert [(each.admits(used), each.admits(unused)) for each in (Started(file), page)] == [(True, False)] * 2
+    for step in (tokens.UNUSED_SECONDS + 1, -10 * tokens.UNUSED_SECONDS):  # the clock is then set back
+        clock[0] += step
+        assert not page.admits(used) and not Started(file).admits(used)
+
+
+def test_polls_write_once_a_minute_and_wait_for_no_disk(file, clock, monkeypatch):
+    page = Started(file)
+    token = page.enter()
+    disk, writes = threading.Event(), []
+    monkeypatch.setattr(Path, "write_bytes", lambda path, data: writes.append(disk.wait(60)))
+    for _ in range(3 * tokens.SAVE_SECONDS):
+        clock[0] += 1
+        assert page.tokens.use(token)
+    assert not writes
+    disk.set()
+    page.enter()
+    assert writes == [True] * 3
+
+
+@pytest.mark.parametrize("damage", [b"", b"\xff\x00", b'{"a": "b"}', b'{"\xff": 1}', b"[1]", "a folder", "no folder"])
+def test_a_damaged_or_unwritable_file_stops_nothing(file, damage):
+    if damage == "no folder":
+        file.parent.touch()
+    elif damage == "a folder":
+        file.mkdir(parents=True)
+    else:
+        file.parent.mkdir()
+        file.write_bytes(damage)
+    page = Started(file)
+    token = page.enter()
+    assert page.admits(token)
+    assert Started(file).admits(token) == isinstance(damage, bytes)

@@ -1,121 +1,191 @@
-// Each session's turns, and why one of them was computed.
+// The list of sessions, each with its turns. Rows keep their order, and a new one waits while the list is in use.
 
-import { columns, describe } from "./charts.js";
+import { isInUse, watchPointer } from "./attention.js";
 import { report } from "./daemon.js";
-import { byId, bytes, count, duration, element, fields, quiet, redraw, theirs } from "./dom.js";
+import { byId, bytes, count, element, quiet, theirs } from "./dom.js";
+import { keyed, patch } from "./patch.js";
+import { tagAmong, titleAmong } from "./titles.js";
+import { strip } from "./turns.js";
+import { explanation } from "./why.js";
+import { ago, clock, dotted, plural } from "./words.js";
 
-const FIRST_SESSIONS = 8;
-const MOST_TURNS = 40;
-const CAUSES = {
-  new: "No earlier prompt went on like this one.",
-  diverged: "The client changed something that it had sent before.",
-  evicted: "The last turn's checkpoint was evicted, or there was no room to save it.",
-  corrupt: "A record was damaged or could not be read.",
-  "no state there": "The tokens are known, but no recurrent state was kept that far along.",
-  "other model": "This conversation was cached with other weights, or at another precision.",
-};
+const FIRST_ROWS = 8;
+const MORE_ROWS = 20;
 
-let chosen = null; // a request's id; without one, `why` follows the latest miss
-let showsAll = false;
+const list = byId("sessions");
+const search = byId("search");
+const isPointedAt = watchPointer(list);
+const turnsOf = new Map(); // by session: its turns, and its `last_seen` when they were asked for
+const stopOf = new Map(); // by session: the turn that last had the focus
+let sessions = new Map(); // by name, the latest first
+let shown = []; // names
+let maxRows = FIRST_ROWS;
+let chosen = null; // the turn that is explained: its `session`, its `id` and the report `why`
 
-export async function showConversations() {
-  const [{ sessions }, { turns }] = await Promise.all([report("sessions"), report("turns")]);
-  const rows = sessions.map((session) => ({
-    ...session,
-    last_seen: session.last_seen && ago(session.last_seen),
-    turns: turns.filter((turn) => turn.session === session.session).slice(-MOST_TURNS),
-  }));
-  redraw("sessions", { rows, showsAll }, list);
-  await showWhy();
-}
+export const knownSessions = () => sessions;
 
-export async function explain(id) {
-  chosen = id;
-  await showWhy();
-  byId("why-title").focus();
-}
-
-function ago(time) {
-  const seconds = Date.now() / 1000 - time;
-  return seconds < 120 ? "just now" : `${duration(seconds)} ago`;
-}
-
-function list({ rows, showsAll: all }) {
-  if (!rows.length) return quiet("None yet. Start an agent with qmlxctl launch, or say something in the chat.");
-  const toggle = () => {
-    showsAll = !all;
-    showConversations();
-  };
-  const more = element("button", { id: "all-sessions", className: "link", onclick: toggle });
-  more.append(all ? "Show fewer" : `Show all ${count(rows.length)}`);
-  return [element("ul", {}, (all ? rows : rows.slice(0, FIRST_SESSIONS)).map(session)), rows.length > FIRST_SESSIONS && more];
-}
-
-function session(row) {
-  const facts = [
-    row.client,
-    row.last_seen,
-    `${count(row.context_tokens)} tokens`,
-    bytes(row.bytes),
-    row.pinned && "pinned",
-    row.priority !== "normal" && `${row.priority} priority`,
-  ];
-  const about = (turn, place) => ({
-    id: `turn-${turn.id}`,
-    label: `Turn ${place + 1}: ${describe(turn)}${turn.cause ? ` (${turn.cause})` : ""}`,
-    onclick: () => explain(turn.id),
+export function startConversations() {
+  search.addEventListener("input", () => {
+    maxRows = FIRST_ROWS;
+    shown = [];
+    rearrange().catch(ignore);
   });
-  return element(
+  byId("newer").addEventListener("click", async () => {
+    await rearrange().catch(ignore);
+    focusRow(list.firstElementChild);
+  });
+  byId("more").addEventListener("click", async () => {
+    const numBefore = shown.length;
+    maxRows += MORE_ROWS;
+    await rearrange().catch(ignore);
+    focusRow(list.children[numBefore]);
+  });
+  list.addEventListener("keydown", onKey);
+}
+
+export async function refreshConversations() {
+  const { sessions: rows } = await report("sessions");
+  sessions = new Map(rows.map((row) => [row.session, row]));
+  shown = shown.filter((name) => sessions.has(name));
+  const isHeld = shown.length > 0 && (isPointedAt() || isInUse(list));
+  await Promise.all([isHeld ? loadTurns() : rearrange(), loadWhy()]);
+}
+
+// Opens a turn from elsewhere on the page.
+export async function reveal(session, id) {
+  if (!sessions.has(session)) return;
+  if (!shown.includes(session)) shown.unshift(session);
+  chosen = { session, id, why: {} };
+  await loadTurns().catch(ignore);
+  await choose(session, id);
+  byId("why")?.scrollIntoView({ block: "nearest" });
+}
+
+// The next poll says what is wrong with the daemon.
+function ignore() {}
+
+function matches() {
+  const wanted = folded(search.value).split(/\s+/);
+  const textOf = (row) => folded([row.opening, row.session, row.client, row.model].join(" "));
+  const isMatch = (row) => wanted.every((word) => textOf(row).includes(word));
+  return [...sessions.values()].filter(isMatch).map((row) => row.session);
+}
+
+// A title or a tag may be pasted with its ellipsis.
+const folded = (text) => text.normalize("NFKC").toLowerCase().replaceAll("...", " ");
+
+// The rows that are not shown, and are later than some that are.
+function newer(latest) {
+  const lastShown = latest.findLastIndex((name) => shown.includes(name));
+  return latest.filter((name, place) => !shown.includes(name) && (place < lastShown || lastShown < 0));
+}
+
+function rearrange() {
+  const latest = matches().slice(0, maxRows);
+  const staying = shown.filter((name) => latest.includes(name) || name === chosen?.session);
+  shown = [...new Set([...newer(latest), ...staying, ...latest])];
+  return loadTurns();
+}
+
+async function loadTurns() {
+  const load = async (session) => {
+    const seen = sessions.get(session).last_seen;
+    const known = turnsOf.get(session);
+    if (!known || known.seen !== seen) turnsOf.set(session, { seen, ...(await report("turns", { session })) });
+  };
+  for (const name of turnsOf.keys()) if (!shown.includes(name)) turnsOf.delete(name);
+  await Promise.all(shown.map(load)).finally(draw);
+}
+
+async function loadWhy() {
+  const asked = chosen;
+  if (!asked || asked.isForgotten) return;
+  try {
+    asked.why = await report("why", { id: asked.id });
+  } catch (error) {
+    asked.isForgotten = error.status === 400; // only misses are explained after a restart
+  }
+  draw();
+}
+
+// Explains a turn, or none if `id` is null. The focus is on the strip either way.
+function choose(session, id) {
+  const focused = id ?? chosen.id;
+  chosen = id && { session, id, why: {} };
+  focusTurn(session, focused);
+  return loadWhy();
+}
+
+function focusTurn(session, id) {
+  stopOf.set(session, id);
+  draw();
+  byId(`turn-${id}`)?.focus();
+}
+
+const focusRow = (item) => item?.querySelector('[tabindex="0"]')?.focus();
+
+function onKey(event) {
+  const item = event.target.closest("li");
+  const neighbours = { ArrowUp: item.previousElementSibling, ArrowDown: item.nextElementSibling };
+  if (event.key === "Escape" && chosen) choose(chosen.session, null);
+  if (!neighbours[event.key]) return;
+  event.preventDefault();
+  focusRow(neighbours[event.key]);
+}
+
+function draw() {
+  const found = matches();
+  const numNewer = newer(found.slice(0, maxRows)).length;
+  const numHidden = found.filter((name) => !shown.includes(name)).length - numNewer;
+  const names = [...sessions.keys()];
+  const openings = [...sessions.values()].map((row) => row.opening);
+  patch(list, shown.map((name) => conversation(sessions.get(name), names, openings)));
+  patch(byId("no-sessions"), !shown.length && (sessions.size ? "No conversation matches." : "None yet. Start an agent with qmlxctl launch, or say something in the chat."));
+  patch(byId("newer"), numNewer > 0 && `Show ${count(numNewer)} new`);
+  patch(byId("more"), numHidden > 0 && `Show ${count(Math.min(numHidden, MORE_ROWS))} more of ${count(found.length)}`);
+}
+
+function conversation(row, names, openings) {
+  const { session } = row;
+  const turns = turnsOf.get(session)?.turns ?? [];
+  const explained = chosen?.session === session && turns.find((turn) => turn.id === chosen.id);
+  const tag = theirs(tagAmong(session, names));
+  const title = row.opening ? theirs(titleAmong(row.opening, openings)) : tag;
+  const actions = {
+    stopId: stopOf.get(session),
+    chosenId: explained?.id,
+    onPress: (turn) => choose(session, turn === explained ? null : turn.id),
+    onMove: (turn) => (explained ? choose(session, turn.id) : focusTurn(session, turn.id)),
+  };
+  const who = dotted(row.client, row.opening && tag, row.first_seen && `since ${clock(row.first_seen)}`, row.last_seen && ago(row.last_seen));
+  const made = element(
     "li",
     {},
     element(
       "div",
-      { className: "row" },
-      element("strong", {}, theirs(row.first_words ?? row.session)),
-      element("span", { className: `badge ${row.warm ? "good" : "bad"}` }, row.warm ? "warm" : "cold"),
+      {},
+      element("p", { className: "line", title: row.opening ?? session }, element("strong", {}, title)),
+      element("p", { className: "quiet line", title: session }, who),
+      element("p", { className: "quiet line" }, figures(row, turns)),
     ),
-    quiet(row.first_words && [theirs(row.session), ", "], facts.filter(Boolean).join(", ")),
-    row.turns.length > 0 && columns(row.turns, about),
+    turns.length > 0 ? strip(turns, actions) : quiet("Its turns are not recorded."),
+    explained && explanation(session, turns, explained, chosen.why, (turn) => choose(session, turn?.id ?? null)),
   );
+  return keyed(session, made);
 }
 
-async function showWhy() {
-  const why = await report("why", chosen ? { id: chosen } : {}).catch((error) => {
-    if (error.status !== 400 || !chosen) throw error;
-    chosen = null; // it has been forgotten
-    return report("why");
-  });
-  if (why.request) why.request.age_seconds = 0; // not shown, and would cause a redraw
-  redraw("why", { request: why.request, miss: why.miss, kept: why.kept, notKept: why.not_kept, chosen }, explanation);
-}
-
-function explanation({ request, miss, kept, notKept }) {
-  if (!request) return quiet("No request has missed yet.");
-  const latest = element("button", { id: "latest-miss", className: "link", onclick: () => explain(null) }, "Show the latest miss");
-  const cause = miss && (miss.image ? `An image was ${miss.image}.` : CAUSES[miss.cause]);
-  return [
-    fields([
-      ["Session", theirs(request.session)],
-      ["Cause", miss ? `${miss.cause}. ${cause}` : "No miss."],
-      ["Where", miss && place(miss, request)],
-      ["Cached", miss?.old && excerpt(miss.before, "del", miss.old)],
-      ["Sent", miss?.new && excerpt(miss.before, "ins", miss.new)],
-      ["Kept", kept?.changed.length && `The client changed: ${kept.changed.join(", ")}. The prompt went on from its last.`],
-      ["Not kept", notKept && `The prompt is as it was sent, because ${notKept}.`],
-      ["Cost", `${describe(request)}, in ${duration(request.prefill_seconds)}`],
-    ]),
-    chosen && latest,
-  ];
-}
-
-function place(miss, request) {
-  const token = `Token ${count(miss.position)} of ${count(request.prompt_tokens)}`;
-  if (miss.message !== null) return `${token}, in message ${miss.message} (${miss.role})`;
-  if (miss.role) return `${token}, in the ${miss.role === "tools" ? "tools" : "system text"}`;
-  return token;
-}
-
-function excerpt(before, tag, text) {
-  const inOneLine = (words) => words.replaceAll("\n", " \u21b5 ");
-  return element("bdi", {}, element("span", { className: "quiet" }, inOneLine(before)), element(tag, {}, inOneLine(text)));
+function figures(row, turns) {
+  const numTurns = turns.findLast((turn) => turn.number)?.number;
+  const numMisses = turns.filter((turn) => turn.cause).length;
+  const isOpen = turns.some((turn) => !turn.finish);
+  const warmth = row.warm ? "warm" : "cold";
+  return dotted(
+    element("span", { className: `key ${isOpen ? "open" : warmth}` }, isOpen ? "open" : warmth),
+    plural(row.context_tokens, "token"),
+    numTurns && plural(numTurns, "turn"),
+    numMisses && plural(numMisses, "miss", "misses"),
+    row.bytes && bytes(row.bytes),
+    row.pinned && "pinned",
+    row.priority !== "normal" && `${row.priority} priority`,
+  );
 }

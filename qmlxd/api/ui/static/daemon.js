@@ -1,17 +1,19 @@
 // Asking the daemon. The owner has a token from `qmlxctl ui`; anybody else has at most the API key.
+// The token is in localStorage, so that a reload and a second tab are the owner's too. Only the daemon ends it.
 
 const TOKEN = "qmlxd-token";
 const KEY = "qmlxd-key";
 const ANSWER_MILLISECONDS = 10_000;
 
 export class Refusal extends Error {
-  constructor(status, message) {
+  constructor(status, message, code) {
     super(message);
     this.status = status;
+    this.code = code;
   }
 }
 
-export const isOwner = () => sessionStorage.getItem(TOKEN) !== null;
+export const isOwner = () => localStorage.getItem(TOKEN) !== null;
 const hasKey = () => sessionStorage.getItem(KEY) !== null;
 
 // Keeps a key only if the daemon takes it. A header holds bytes, and the daemon compares them as UTF-8.
@@ -23,12 +25,12 @@ export async function tryKey(typed) {
 
 export async function send(path, { headers = {}, ...options } = {}) {
   const credentials = {};
-  if (isOwner()) credentials["x-qmlxd-token"] = sessionStorage.getItem(TOKEN);
+  if (isOwner()) credentials["x-qmlxd-token"] = localStorage.getItem(TOKEN);
   if (hasKey()) credentials["x-api-key"] = sessionStorage.getItem(KEY);
   const response = await fetch(path, { ...options, headers: { ...credentials, ...headers } });
   if (!response.ok) {
     const body = await response.json().catch(() => ({}));
-    throw new Refusal(response.status, body.error?.message ?? `the daemon answered ${response.status}`);
+    throw new Refusal(response.status, body.error?.message ?? `the daemon answered ${response.status}`, body.error?.code);
   }
   return response;
 }
@@ -46,22 +48,24 @@ export async function health() {
 
 // A POST, since only that makes a browser name the page's origin.
 export async function report(name, query = {}) {
+  const token = localStorage.getItem(TOKEN);
   try {
     return await ask(`/ui/api/${name}?${new URLSearchParams(query)}`, { method: "POST" });
   } catch (error) {
-    if (error.status === 403) sessionStorage.removeItem(TOKEN);
+    const isReplaced = localStorage.getItem(TOKEN) !== token; // by another tab
+    if (error.code === "no_token" && !isReplaced) localStorage.removeItem(TOKEN);
     throw error;
   }
 }
 
-// Trades the link's token for the page's own, and takes it out of the address. False if the link is too old.
+// Trades the link's token for the page's own, and takes it out of the address. False if the link is spent.
 export async function enter() {
   const link = new URLSearchParams(location.hash.slice(1)).get("token");
   if (!link) return true;
   history.replaceState(null, "", location.pathname);
   try {
     const { token } = await ask("/ui/api/enter", { method: "POST", headers: { "x-qmlxd-token": link } });
-    sessionStorage.setItem(TOKEN, token);
+    localStorage.setItem(TOKEN, token);
     return true;
   } catch {
     return false;

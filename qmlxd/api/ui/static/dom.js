@@ -18,18 +18,6 @@ export function fields(pairs) {
   return element("dl", {}, shown.flatMap(([name, value]) => [element("dt", {}, name), element("dd", {}, value)]));
 }
 
-const drawn = new Map();
-
-// Draws only what has changed, and gives the focus back to the element with the same id.
-export function redraw(id, data, draw) {
-  const signature = JSON.stringify(data);
-  if (drawn.get(id) === signature) return;
-  drawn.set(id, signature);
-  const focused = document.activeElement;
-  byId(id).replaceChildren(...[draw(data)].flat().filter(Boolean));
-  if (focused?.id && !focused.isConnected) byId(focused.id)?.focus({ preventScroll: true });
-}
-
 export const count = (number) => number.toLocaleString("en");
 
 export function bytes(size) {

@@ -1,95 +1,116 @@
-// Keeps the page in step with the daemon.
+// Keeps the page in step with the daemon: it polls the status, and asks for the dearer reports when that has changed.
 
-import { fromPublicStatus, showActivity } from "./activity.js";
 import { offerCards, offerModels, startChat } from "./chat.js";
-import { showConversations } from "./conversations.js";
-import { Refusal, ask, enter, health, isOwner, report } from "./daemon.js";
-import { byId, bytes } from "./dom.js";
-import { showKeyField, startKeyField } from "./key.js";
-import { showStats } from "./stats.js";
+import { refreshConversations, startConversations } from "./conversations.js";
+import { enter, isOwner, report } from "./daemon.js";
+import { byId } from "./dom.js";
+import { publicState, publicStatus } from "./guest.js";
+import { showGone, showState } from "./header.js";
+import { keyField, showKeyField, startKeyField } from "./key.js";
+import { showModels } from "./models.js";
+import { showOverview } from "./overview.js";
+import { showRequests } from "./requests.js";
+import { refreshStats } from "./stats.js";
 
-const POLL_MILLISECONDS = 700;
-const REPORT_MILLISECONDS = 5000; // the dearer reports are asked for this often, and whenever a request ends
-const STATES = {
-  loaded: { name: "Ready", tone: "good" },
-  loading: { name: "Loading", notice: "The model is loading. Requests wait for it." },
-  unloaded: { name: "Unloaded", notice: "The model is unloaded. The next request loads it, and conversations stay warm." },
-  stopping: { name: "Stopping", tone: "bad", notice: "The daemon is stopping." },
-  gone: { name: "Gone", tone: "bad", notice: "The daemon does not answer. These are its last figures; the page keeps trying." },
-};
+// In milliseconds. A hidden page draws nothing, and polls only to keep its token.
+const POLL = { busy: 700, idle: 1500, hidden: 60_000 };
+const REPORTS = { soonest: 1400, latest: 30_000 };
+const LINK_IS_SPENT = "This link has expired or has been used; run qmlxctl ui for a new one.";
+const TOKEN_IS_SPENT = "Your access has expired; run qmlxctl ui to see your conversations again.";
 
-let reported = { at: -Infinity, requests: null };
-let linkIsTooOld = false;
+let reported = { at: -Infinity, signature: "", isUnderWay: false };
+let whyAGuest = "";
+let wasOwner = false;
+let wake = () => {};
 
-function showState(state, more) {
-  const { name, tone = "", notice } = STATES[state];
-  const said = [notice, more].filter(Boolean).join(" ");
-  byId("state").className = `badge ${tone}`;
-  byId("notice").hidden = !said;
-  document.body.classList.toggle("stale", state === "gone");
-  // A screen reader would say them again at every poll.
-  if (byId("state").textContent !== name) byId("state").textContent = name;
-  if (byId("notice").textContent !== said) byId("notice").textContent = said;
+// It never holds up the status, and what fails is asked for again.
+async function refreshReports({ pid, totals, cache, openings }) {
+  const signature = JSON.stringify([pid, totals.requests, cache.bytes, Object.keys(openings)]);
+  const dueAfter = signature === reported.signature ? REPORTS.latest : REPORTS.soonest;
+  if (reported.isUnderWay || performance.now() - reported.at < dueAfter) return;
+  reported = { at: performance.now(), signature, isUnderWay: true };
+  const results = await Promise.allSettled([refreshConversations(), refreshStats()]);
+  reported.isUnderWay = false;
+  for (const { reason } of results.filter(({ status }) => status === "rejected")) {
+    reported.signature = "";
+    console.warn(reason);
+  }
+}
+
+// A guest who lacks the key gets only the daemon's state.
+async function askForStatus() {
+  if (isOwner()) {
+    try {
+      return await report("status");
+    } catch (error) {
+      if (error.code !== "no_token") throw error;
+    }
+  }
+  const state = await publicState();
+  try {
+    return await publicStatus(state);
+  } catch (error) {
+    if (error.status !== 401) throw error;
+    return { ...state, needsKey: true };
+  }
 }
 
 function showRole() {
-  for (const section of document.querySelectorAll(".owner")) section.hidden = !isOwner();
-  byId("guest").hidden = isOwner();
+  if (wasOwner && !isOwner()) whyAGuest = TOKEN_IS_SPENT;
+  wasOwner = isOwner();
+  for (const section of document.querySelectorAll(".owner")) section.hidden = !wasOwner;
+  byId("guest").hidden = wasOwner;
 }
 
-// These two return what the notice should add, if anything.
-async function showAsOwner() {
-  const status = await report("status");
-  showKeyField(false);
-  showActivity(status);
-  offerModels(status.models);
-  const inMemory = status.models.find((model) => ["loading", "loaded"].includes(model.state));
-  byId("model").textContent = inMemory?.name ?? status.model;
-  if (status.totals.requests !== reported.requests || performance.now() - reported.at > REPORT_MILLISECONDS) {
-    reported = { at: performance.now(), requests: status.totals.requests };
-    await Promise.all([showConversations(), showStats()]);
-  }
-  const { download } = status;
-  return download && `Downloading ${download.model}: ${bytes(download.done_bytes)} of ${bytes(download.total_bytes)}.`;
-}
-
-async function showAsGuest(isReady) {
-  showActivity(fromPublicStatus(await ask("/v1/status")));
-  showKeyField(false);
-  if (isReady) offerCards((await ask("/v1/models")).data);
-  return linkIsTooOld && "This link has expired; run qmlxctl ui for a new one.";
-}
-
-function explainRefusal(error) {
-  if (error.status !== 401) return error.message;
-  showKeyField(true);
-  return "";
-}
-
-async function refresh() {
-  try {
-    const { status, ready, residence, model } = await health();
-    if (!isOwner()) byId("model").textContent = model ?? "";
-    const more = await (isOwner() ? showAsOwner() : showAsGuest(ready)).catch((error) => {
-      if (error instanceof Refusal) return explainRefusal(error);
-      throw error;
-    });
-    showState(["draining", "failed"].includes(status) ? "stopping" : (residence ?? "loaded"), more);
-  } catch {
-    showState("gone");
-  }
+function show(status) {
   showRole();
+  showState(status, !isOwner() && whyAGuest);
+  showKeyField(Boolean(status.needsKey));
+  if (status.needsKey) return;
+  showOverview(status);
+  showRequests(status);
+  showModels(status);
+  if (status.cards) {
+    offerCards(status.cards);
+  } else {
+    offerModels(status.models);
+    refreshReports(status);
+  }
 }
 
-async function followLink() {
-  linkIsTooOld = !(await enter());
+// Returns how long to wait for the next.
+async function poll() {
+  if (!(await enter())) whyAGuest = LINK_IS_SPENT;
+  wasOwner ||= isOwner();
+  if (document.hidden) {
+    if (isOwner()) await report("status").catch(() => {});
+    return POLL.hidden;
+  }
+  const status = await askForStatus().catch(showGone);
+  if (!status) return POLL.idle;
+  show(status);
+  return status.running_requests?.length || status.num_queued ? POLL.busy : POLL.idle;
 }
 
-addEventListener("hashchange", followLink);
+function pollNow() {
+  reported.at = -Infinity;
+  wake();
+}
+
+addEventListener("hashchange", pollNow);
+addEventListener("storage", pollNow); // another tab has followed a link
+document.addEventListener("visibilitychange", pollNow);
+keyField.addEventListener("accepted", pollNow);
 startKeyField();
 startChat();
-await followLink();
+startConversations();
 for (;;) {
-  await refresh();
-  await new Promise((resolve) => setTimeout(resolve, POLL_MILLISECONDS));
+  const woken = new Promise((resolve) => (wake = resolve));
+  const milliseconds = await poll().catch((error) => {
+    reportError(error); // a later daemon's status may not fit this page, which must go on to say so
+    return POLL.idle;
+  });
+  const timer = setTimeout(wake, milliseconds);
+  await woken;
+  clearTimeout(timer);
 }

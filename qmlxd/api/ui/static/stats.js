@@ -1,43 +1,37 @@
-// The history, as charts.
+// The history, as in `qmlxctl stats`: by day, by client, and the costliest misses.
 
-import { bar, columns, describe, total } from "./charts.js";
-import { explain } from "./conversations.js";
+import { columns, describe, total } from "./charts.js";
+import { reveal } from "./conversations.js";
 import { report } from "./daemon.js";
-import { bytes, count, duration, element, quiet, redraw, theirs } from "./dom.js";
+import { byId, bytes, count, duration, element, quiet, theirs } from "./dom.js";
+import { keyed, patch } from "./patch.js";
+import { dotted, plural } from "./words.js";
 
 const DAYS = 30;
-const MOST_CLIENTS = 8;
-const MOST_MISSES = 5;
 
-export async function showStats() {
-  redraw("stats", await report("stats"), stats);
+export async function refreshStats() {
+  try {
+    patch(byId("stats"), stats(await report("stats")));
+  } catch (error) {
+    if (error.status !== 400) throw error;
+    patch(byId("stats"), element("p", { className: "problem" }, error.message)); // the history cannot be read
+  }
 }
 
 function stats({ totals, days, clients, costliest_misses: misses, method }) {
   if (!days.length) return quiet("No requests yet.");
-  const busiest = [...clients].sort((one, other) => total(other) - total(one)).slice(0, MOST_CLIENTS);
   const month = lastDays(days);
+  const highest = Math.max(...month.map(total));
+  const unfinished = totals.unfinished_requests;
   return [
-    element(
-      "div",
-      { className: "figures" },
-      figure(count(totals.reused_tokens), "tokens restored"),
-      figure(count(totals.computed_tokens), "computed"),
-      figure(duration(totals.saved_seconds), "saved"),
-      figure(bytes(totals.written_bytes), "written"),
-    ),
-    element("h3", {}, `Prompt tokens by day, up to ${count(Math.max(...month.map(total)))}`),
-    columns(month, (day) => ({ label: `${day.day}: ${describe(day)}` }), "tall"),
+    element("h3", {}, `Prompt tokens by day, up to ${count(highest)}`),
+    columns(month, "Prompt tokens by day", (day) => `${day.day}: ${describe(day)}`),
     element("div", { className: "row quiet" }, element("span", {}, month[0].day), element("span", {}, month.at(-1).day)),
-    element("h3", {}, "By client"),
-    ...busiest.map((client) => clientBar(client, total(busiest[0]))),
-    misses.length > 0 && element("h3", {}, "The costliest misses"),
-    ...misses.slice(0, MOST_MISSES).map(miss),
-    quiet(method),
+    element("div", { className: "table" }, clientTable(clients, totals)),
+    quiet(unfinished > 0 && `Not counted: ${plural(unfinished, "request")} that ended early. `, method),
+    misses.length > 0 && [element("h3", {}, "The costliest misses"), element("ul", { onkeydown: onKey }, misses.map(miss))],
   ];
 }
-
-const figure = (value, name) => element("p", {}, element("strong", {}, value), element("span", { className: "quiet" }, name));
 
 // Up to the last day that has figures, with the quiet ones in their places.
 function lastDays(days) {
@@ -48,12 +42,33 @@ function lastDays(days) {
   });
 }
 
-function clientBar(client, most) {
-  const label = element("div", { className: "row" }, theirs(client.client), element("span", { className: "quiet" }, describe(client)));
-  return element("div", {}, label, bar(client, most, describe(client)));
+function clientTable(clients, totals) {
+  const headings = ["Client", "Requests", "Restored", "Computed", "Saved", "Written"];
+  const row = (name, sums) => {
+    const tokens = [sums.requests, sums.reused_tokens, sums.computed_tokens].map(count);
+    const cells = [...tokens, duration(sums.saved_seconds), bytes(sums.written_bytes)];
+    return keyed(name, element("tr", {}, element("th", { scope: "row" }, theirs(name)), cells.map((cell) => element("td", {}, cell))));
+  };
+  return element(
+    "table",
+    {},
+    element("thead", {}, element("tr", {}, headings.map((heading) => element("th", { scope: "col" }, heading)))),
+    element("tbody", {}, clients.map((client) => row(client.client, client))),
+    element("tfoot", {}, row("All", totals)),
+  );
 }
 
-function miss(row) {
-  const link = element("button", { id: `miss-${row.id}`, className: "link", onclick: () => explain(row.id) }, row.cause);
-  return element("p", {}, link, `: ${count(row.tokens)} tokens in ${duration(row.seconds)}, `, theirs(row.client), `, ${row.day}`);
+// The list is one stop for the Tab key.
+function miss(row, place) {
+  const link = element("button", { className: "link", tabIndex: place ? -1 : 0, onclick: () => reveal(row.session, row.id) }, row.cause);
+  const cost = `${plural(row.tokens, "token")} in ${duration(row.seconds)}`;
+  return keyed(row.id, element("li", {}, dotted(link, cost, theirs(row.client), row.day)));
+}
+
+function onKey(event) {
+  const item = event.target.closest("li");
+  const next = { ArrowUp: item.previousElementSibling, ArrowDown: item.nextElementSibling }[event.key];
+  if (!next) return;
+  event.preventDefault();
+  next.querySelector("button").focus();
 }
