@@ -37,6 +37,8 @@ class Qmlxd < Formula
 
       MachO::Tools.change_dylib_id(library.to_s, "@rpath/#{File.basename(name)}")
       MachO.codesign!(library.to_s)
+    rescue MachO::NotAMachOError
+      next # a wheel may hold other systems' libraries too
     end
   end
 
