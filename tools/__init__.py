@@ -11,6 +11,7 @@ Each one's docstring gives its method and arguments.
 - `soak`, `fuzz_schemas` and `sdk_fields` test kills under load, random schemas and the SDKs' fields.
 - `simulate`, `precision`, `changed_lines` and `priming` score eviction, low-precision KV, update messages and the MTP
   module's cost.
+- `smoke` takes any model through a tool loop, a restart and the benchmark, and `release` builds and checks a release.
 - `draw_top` and `draw_page` draw the manual's pictures.
 """
 
