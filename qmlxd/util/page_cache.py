@@ -3,6 +3,7 @@
 import ctypes
 import mmap
 import os
+import sys
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -30,7 +31,7 @@ def evict(paths: Iterable[Path]) -> None:
     """Ask the system to drop the files' pages. It may decline, as for a disk in RAM, so check with `cached_share`."""
     for descriptor, mapped in _map_each(paths):
         os.fsync(descriptor)  # a page that has yet to be written stays
-        if hasattr(os, "posix_fadvise"):
+        if sys.platform != "darwin":
             os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
         else:
             _libc.msync(mapped.ctypes, ctypes.c_size_t(mapped.size), _MS_INVALIDATE)
