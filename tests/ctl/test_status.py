@@ -1,7 +1,6 @@
 """`qmlxctl status` and `top`, drawn from a known status."""
 
 import json
-import re
 
 import pytest
 from typer.testing import CliRunner
@@ -104,8 +103,8 @@ def test_an_idle_status_gives_the_version_and_the_last_speeds(daemon):
     assert status["last_decode"]["tokens"] == reply.generated - 1
     assert status["last_decode"]["tokens_per_second"] == pytest.approx((reply.generated - 1) / line["decode_s"], 0.05)
     screen = daemon.ctl("status").stdout
-    assert re.search(rf"Last prefill +{status['last_prefill']['tokens_per_second']:,.1f} tok/s", screen)
-    assert re.search(rf"Version +{__version__}", screen)
+    assert f"idle; last prefill {status['last_prefill']['tokens_per_second']:,.1f} tok/s" in screen
+    assert f"version {__version__}" in screen
     assert daemon.log("ready")[0]["version"] == __version__
 
 

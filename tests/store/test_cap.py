@@ -137,7 +137,7 @@ def test_a_reserve_of_the_disk_stays_free_with_one_warning(model, tmp_path, monk
         return 1_500_000 - sum(file.stat().st_size for file in tmp_path.rglob("*.safetensors"))
 
     monkeypatch.setattr("qmlxd.store.disk.folder.free_bytes", free_bytes)
-    with capture_logs() as logs, Local(model, tmp_path) as local:
+    with capture_logs() as logs, Local(model, tmp_path, cache_max_bytes=10**9) as local:
         take_turns(local, range(4), 1)
     assert 750_000 <= free_bytes(tmp_path) < 1_200_000
     assert sum(line["log_level"] == "warning" for line in logs) == 1

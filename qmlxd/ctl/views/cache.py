@@ -8,7 +8,7 @@ from qmlxd.ctl.views.common import make_table, plain
 
 
 def cache(report: Json) -> RenderableType:
-    cap = f" of {format_bytes(report['max_bytes'])}" if report["max_bytes"] else ""
+    cap = f" of {format_bytes(report['max_bytes'])}" if report.get("max_bytes") else ""
     parts: list[RenderableType] = [plain(f"{report['folder']}: {format_bytes(report['bytes'])}{cap}")]
     for tree in report["trees"]:
         counts = f"{tree['segments']:,} segments, {tree['states']:,} states, {format_bytes(tree['bytes'])}"

@@ -12,10 +12,10 @@ _MAX_QUEUE_ROWS = 5
 
 
 def status(report: Status) -> RenderableType:
+    uptime = f"up {report.uptime_seconds:,.0f} s"
     rows: list[Field] = [
-        ("Version", report.version),
         ("Model", report.model),
-        ("State", f"{report.state} on {report.host}:{report.port}, up {report.uptime_seconds:,.0f} s"),
+        ("State", f"{report.state} on {report.host}:{report.port}, {uptime}, version {report.version}"),
     ]
     if report.download:
         rows.append(("Download", report.download.describe()))
@@ -35,8 +35,7 @@ def status(report: Status) -> RenderableType:
         rows.append(("Images", "seen" if report.images else f"not seen: {report.why_no_images}"))
     rows += [
         ("Batching", _batching(report)),
-        ("Running", _running(report.running_requests)),
-        *_last_speeds(report),
+        ("Running", _running(report.running_requests) if report.running_requests else _idle(report)),
         ("Queue", _queue(report.queue)),
         ("Cache", _cache_use(report.cache)),
         ("Reuse", _reuse(report.totals)),
@@ -94,8 +93,6 @@ def _limit(max_num_seqs: int) -> str:
 
 
 def _running(jobs: list[RequestStatus]) -> RenderableType:
-    if not jobs:
-        return "idle"
     lines = []
     for job in jobs:
         lines.append(plain(f"{job.id}  {job.session}"))
@@ -103,16 +100,14 @@ def _running(jobs: list[RequestStatus]) -> RenderableType:
     return Group(*lines)
 
 
-def _last_speeds(report: Status) -> list[Field]:
-    """Give an idle daemon's last speeds, with their tokens: a warm turn's short prefill looks slow."""
-    if report.running_requests:
-        return []
-    speeds = {"Last prefill": report.last_prefill, "Last decode": report.last_decode}
-    return [
-        (label, f"{speed.tokens_per_second:,.1f} tok/s over {speed.tokens:,} tokens")
-        for label, speed in speeds.items()
-        if speed
-    ]
+def _idle(report: Status) -> str:
+    """Give the last speeds. A prefill's comes with its length, since a warm turn's short one looks slow."""
+    speeds = []
+    if prefill := report.last_prefill:
+        speeds.append(f"prefill {prefill.tokens_per_second:,.1f} tok/s ({prefill.tokens:,} tokens)")
+    if decode := report.last_decode:
+        speeds.append(f"decode {decode.tokens_per_second:,.1f} tok/s")
+    return f"idle; last {', '.join(speeds)}" if speeds else "idle"
 
 
 def _decoding(job: RequestStatus) -> Text:

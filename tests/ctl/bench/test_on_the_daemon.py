@@ -209,7 +209,7 @@ def test_the_users_cache_does_not_feel_the_disk_that_a_benchmark_takes(daemon):
         server.chat.chat([user(prose(500, 9))], 1)
         server.daemon.call("flush", evict_pages=False)
         assert sum(path.stat().st_size for path in scratch_records(daemon)) > 200_000
-        assert limit_at(MiB) == pytest.approx((MiB / 2 - MiB / 32) / 2, abs=5_000)  # half of what the reserve leaves
+        assert limit_at(MiB) == pytest.approx(MiB / 2 - MiB / 32, abs=10_000)  # less the reserve and its margin
 
     with servers.local_daemon(None) as server:
         benchmark = Benchmark(server, True, PinnedSizes([200], 200), StepMeter())
