@@ -11,6 +11,8 @@ import { ago, clock, dotted, plural } from "./words.js";
 
 const FIRST_ROWS = 8;
 const MORE_ROWS = 20;
+const STOP = '[tabindex="0"]'; // the turn of a row that Tab reaches
+const NONE_YET = "None yet. Start an agent with qmlxctl launch, or say something in the chat.";
 
 const list = byId("sessions");
 const search = byId("search");
@@ -122,15 +124,15 @@ function focusTurn(session, id) {
   byId(`turn-${id}`)?.focus();
 }
 
-const focusRow = (item) => item?.querySelector('[tabindex="0"]')?.focus();
+const focusRow = (item) => item?.querySelector(STOP)?.focus();
 
 function onKey(event) {
-  const item = event.target.closest("li");
-  const neighbours = { ArrowUp: item.previousElementSibling, ArrowDown: item.nextElementSibling };
   if (event.key === "Escape" && chosen) choose(chosen.session, null);
-  if (!neighbours[event.key]) return;
+  const step = { ArrowUp: -1, ArrowDown: 1 }[event.key];
+  if (!step) return;
   event.preventDefault();
-  focusRow(neighbours[event.key]);
+  const rows = [...list.children].filter((item) => item.querySelector(STOP));
+  focusRow(rows[rows.indexOf(event.target.closest("li")) + step]);
 }
 
 function draw() {
@@ -140,7 +142,7 @@ function draw() {
   const names = [...sessions.keys()];
   const openings = [...sessions.values()].map((row) => row.opening);
   patch(list, shown.map((name) => conversation(sessions.get(name), names, openings)));
-  patch(byId("no-sessions"), !shown.length && (sessions.size ? "No conversation matches." : "None yet. Start an agent with qmlxctl launch, or say something in the chat."));
+  patch(byId("no-sessions"), !shown.length && (sessions.size ? "No conversation matches." : NONE_YET));
   patch(byId("newer"), numNewer > 0 && `Show ${count(numNewer)} new`);
   patch(byId("more"), numHidden > 0 && `Show ${count(Math.min(numHidden, MORE_ROWS))} more of ${count(found.length)}`);
 }

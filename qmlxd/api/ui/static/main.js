@@ -15,10 +15,11 @@ import { refreshStats } from "./stats.js";
 // In milliseconds. A hidden page draws nothing, and polls only to keep its token.
 const POLL = { busy: 700, idle: 1500, hidden: 60_000 };
 const REPORTS = { soonest: 1400, latest: 30_000 };
+const REPORTS_SHARE = 0.1; // of the time, at most: with a large cache they are slow, and hold the GIL from the model
 const LINK_IS_SPENT = "This link has expired or has been used; run qmlxctl ui for a new one.";
 const TOKEN_IS_SPENT = "Your access has expired; run qmlxctl ui to see your conversations again.";
 
-let reported = { at: -Infinity, signature: "", isUnderWay: false };
+let reported = { at: -Infinity, signature: "", took: 0, isUnderWay: false };
 let whyAGuest = "";
 let wasOwner = false;
 let wake = () => {};
@@ -26,10 +27,13 @@ let wake = () => {};
 // It never holds up the status, and what fails is asked for again.
 async function refreshReports({ pid, totals, cache, openings }) {
   const signature = JSON.stringify([pid, totals.requests, cache.bytes, Object.keys(openings)]);
-  const dueAfter = signature === reported.signature ? REPORTS.latest : REPORTS.soonest;
-  if (reported.isUnderWay || performance.now() - reported.at < dueAfter) return;
-  reported = { at: performance.now(), signature, isUnderWay: true };
+  const soonest = Math.max(REPORTS.soonest, reported.took / REPORTS_SHARE);
+  const dueAfter = signature === reported.signature ? REPORTS.latest : Math.min(soonest, REPORTS.latest);
+  const now = performance.now();
+  if (reported.isUnderWay || now - reported.at < dueAfter) return;
+  reported = { at: now, signature, took: 0, isUnderWay: true };
   const results = await Promise.allSettled([refreshConversations(), refreshStats()]);
+  reported.took = performance.now() - now;
   reported.isUnderWay = false;
   for (const { reason } of results.filter(({ status }) => status === "rejected")) {
     reported.signature = "";

@@ -25,7 +25,7 @@ function memoryUse({ active_bytes: active, working_set_bytes: room, peak_bytes: 
   return [
     element("p", { className: "line" }, used, element("span", { className: "quiet" }, ` of ${bytes(room)} in use`)),
     meter(active, room, "Memory", small),
-    quiet(...dotted(`peak ${bytes(peak)}`, sidecar && element("span", { className: "key small" }, `small models ${bytes(small)}`))),
+    quiet(sidecar ? element("span", { className: "key small" }, `small models ${bytes(small)}`) : `peak ${bytes(peak)}`),
   ];
 }
 

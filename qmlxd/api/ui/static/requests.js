@@ -9,7 +9,7 @@ import { keyed, patch } from "./patch.js";
 import { tagAmong, titleAmong } from "./titles.js";
 import { decodeSpeed, dotted, percent, plural, prefillSpeed, speed } from "./words.js";
 
-const CANCELLED_MILLISECONDS = 4000; // for which its row says so
+const OUTCOME_MILLISECONDS = 4000; // for which a row at least says what came of a press on Cancel
 const PHASES = { restore: "Restoring", prefill: "Reading the prompt", decode: "Replying", queued: "Queued", paused: "Paused" };
 
 const list = byId("requests");
@@ -33,13 +33,14 @@ export function showRequests(status) {
   draw();
 }
 
+const isJustPressed = (row) => performance.now() - row.pressedAt < OUTCOME_MILLISECONDS;
+
 // Not from under the pointer, where the next press would then hit another request, nor from under the keyboard.
 function dropEndedRows() {
   if (isPointedAt()) return;
   for (const item of list.children) {
     const row = rows.get(item.dataset.key);
-    const saysCancelled = performance.now() - row.pressedAt < CANCELLED_MILLISECONDS;
-    if (row.hasEnded && !saysCancelled && !isInUse(item)) rows.delete(row.id);
+    if (row.hasEnded && !isJustPressed(row) && !isInUse(item)) rows.delete(row.id);
   }
 }
 
@@ -56,10 +57,14 @@ function draw() {
 }
 
 function request(row, title, tag) {
-  const isOver = row.hasEnded || ["Cancelling", "Cancelled"].includes(row.outcome);
-  const state = row.outcome ?? (row.hasEnded ? "Ended" : PHASES[row.phase]);
+  const isCancelled = ["Cancelling", "Cancelled"].includes(row.outcome);
+  const isOver = row.hasEnded || isCancelled;
+  const phase = row.hasEnded ? "Ended" : PHASES[row.phase];
+  const state = isCancelled || isJustPressed(row) ? row.outcome : phase;
   // Not `disabled`, which would drop the focus. A double click's second half may be on another row.
-  const button = { ariaDisabled: isOver, onclick: (event) => isOver || event.detail > 1 || stop(row) };
+  const onclick = (event) => {
+    if (!isOver && event.detail < 2) stop(row);
+  };
   const who = dotted(row.client, title && theirs(tag), namesModels && row.model);
   const made = element(
     "li",
@@ -72,7 +77,7 @@ function request(row, title, tag) {
     ),
     bar(row, row.prompt_tokens, `${describe(row)} of ${count(row.prompt_tokens)}`),
     element("p", { className: "quiet line" }, dotted(element("span", { className: "phase" }, state), ...(isOver ? [] : figures(row)))),
-    element("button", button, "Cancel"),
+    element("button", { ariaDisabled: isOver, onclick }, "Cancel"),
   );
   return keyed(row.id, made);
 }
@@ -85,7 +90,7 @@ function figures(row) {
     return [perSecond(decodeSpeed(row)), plural(row.generated_tokens, "token"), restored];
   }
   if (row.phase === "queued") return [`for ${duration(row.age_seconds)}`, plural(row.prompt_tokens, "token"), wait];
-  return [row.phase === "prefill" && perSecond(prefillSpeed(row)), `${count(total(row))} of ${count(row.prompt_tokens)}`, wait];
+  return [row.phase === "prefill" && perSecond(prefillSpeed(row)), wait, `${count(total(row))} of ${count(row.prompt_tokens)}`];
 }
 
 async function stop(row) {

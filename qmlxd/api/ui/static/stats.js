@@ -62,7 +62,7 @@ function clientTable(clients, totals) {
 function miss(row, place) {
   const link = element("button", { className: "link", tabIndex: place ? -1 : 0, onclick: () => reveal(row.session, row.id) }, row.cause);
   const cost = `${plural(row.tokens, "token")} in ${duration(row.seconds)}`;
-  return keyed(row.id, element("li", {}, dotted(link, cost, theirs(row.client), row.day)));
+  return keyed(row.id, element("li", {}, dotted(link, cost, theirs(row.client), element("time", {}, row.day))));
 }
 
 function onKey(event) {

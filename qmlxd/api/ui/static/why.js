@@ -68,5 +68,5 @@ function place(miss, turn) {
 
 function excerpt(before, tag, text) {
   const inOneLine = (words) => words.replaceAll("\n", " \u21b5 ");
-  return element("bdi", { className: "excerpt" }, inOneLine(before), element(tag, {}, inOneLine(text)));
+  return element("bdi", { className: "excerpt" }, inOneLine(before).trimStart(), element(tag, {}, inOneLine(text)));
 }
