@@ -74,7 +74,7 @@ def ui(
         return
     print(url, flush=True)
     if not (browser and webbrowser.open(url)):
-        note(f"Open this link within {link['seconds']} s, in a browser on this machine.")
+        note(f"Open this link within {link['seconds']} s, in a browser on this machine. It works once.")
 
 
 @app.command()

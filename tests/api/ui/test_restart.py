@@ -40,8 +40,8 @@ def test_the_owners_page_comes_back_by_itself_with_every_miss_under_its_number(p
         expect(page.locator("#state")).to_have_text("Ready")
         assert page.evaluate("window.isNotReloaded")
         assert marked_turns(row_of(page, "zebra")) == ["Turn 1", "Turn 2"]
-        page.get_by_role("button", name="Turn 2:").click()
-        expect(page.locator("#why")).to_contain_text(re.compile("diverged.*quokka.*wombat"))
+        page.get_by_role("link", name="2 misses").click()
+        expect(page.locator("#why")).to_contain_text(re.compile("Turn 2.*diverged.*quokka.*wombat"))
         page.get_by_role("button", name="Turn 153:").click()  # `why` has forgotten it
         expect(page.locator("#why")).to_contain_text(re.compile(r"Turn 153.*No miss\."))
 

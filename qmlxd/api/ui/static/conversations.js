@@ -178,14 +178,16 @@ function conversation(row, names, openings) {
 
 function figures(row, turns) {
   const numTurns = turns.findLast((turn) => turn.number)?.number;
-  const numMisses = turns.filter((turn) => turn.cause).length;
+  const misses = turns.filter((turn) => turn.cause);
+  // The strip may have scrolled them out of sight.
+  const link = { className: "misses", role: "link", title: "Explain the latest", onclick: () => choose(row.session, misses.at(-1).id) };
   const isOpen = turns.some((turn) => !turn.finish);
   const warmth = row.warm ? "warm" : "cold";
   return dotted(
     element("span", { className: `key ${isOpen ? "open" : warmth}` }, isOpen ? "open" : warmth),
     plural(row.context_tokens, "token"),
     numTurns && plural(numTurns, "turn"),
-    numMisses && plural(numMisses, "miss", "misses"),
+    misses.length && element("span", link, plural(misses.length, "miss", "misses")),
     row.bytes && bytes(row.bytes),
     row.pinned && "pinned",
     row.priority !== "normal" && `${row.priority} priority`,
