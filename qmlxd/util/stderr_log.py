@@ -1,6 +1,7 @@
 """Bounds the service's stderr file, in place: launchd holds it open, so it cannot be rotated.
 
 It needs only the standard library, because a broken dependency is a likely cause of a crash loop.
+An interpreter that dies before it finds qmlxd runs none of this; the first start that gets here cuts its text too.
 """
 
 import fcntl
