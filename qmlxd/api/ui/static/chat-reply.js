@@ -3,6 +3,7 @@
 import { following } from "./chat-scroll.js";
 import { count, duration, element, quiet } from "./dom.js";
 import { Markdown, copyButton } from "./markdown.js";
+import { plural, speed } from "./words.js";
 
 const MIN_SECONDS_FOR_A_SPEED = 0.2; // tokens arrive in batches, so a shorter time says little
 
@@ -90,12 +91,9 @@ export class Reply {
   #figures({ completion_tokens: generated, prompt_tokens: prompt, prompt_tokens_details: { cached_tokens: reused } }) {
     const seconds = now() - this.#firstTokenAt;
     const hasSpeed = seconds >= MIN_SECONDS_FOR_A_SPEED;
-    const speed = hasSpeed ? `at ${((generated - 1) / seconds).toFixed(1)} tok/s` : `in ${duration(seconds)}`;
-    return [
-      `${count(generated)} tokens ${speed}`,
-      `First after ${duration(this.#firstTokenAt - this.#sentAt)}`,
-      `Reused ${count(reused)} of ${count(prompt)}`,
-    ].join(" · ");
+    const pace = hasSpeed ? `at ${speed((generated - 1) / seconds)} tok/s` : `in ${duration(seconds)}`;
+    const wait = duration(this.#firstTokenAt - this.#sentAt);
+    return `${plural(generated, "token")} ${pace}, after ${wait}\nReused ${count(reused)} of ${count(prompt)} prompt tokens`;
   }
 
   // The footer waits for the last of the answer, so that a reply which looks finished is.

@@ -58,7 +58,7 @@ export class Markdown {
     if (this.#plainText) return this.#applying(() => this.#plainText.appendData(text));
     try {
       const blocks = await ask("/ui/chat/markdown", { method: "POST", body: JSON.stringify({ text }) });
-      this.#applying(() => patch(this.element, [...blocks.settled, ...blocks.open], this.#numSettled));
+      this.#applying(() => showNodes(this.element, [...blocks.settled, ...blocks.open], this.#numSettled));
       this.#numSettled += blocks.settled.length;
       this.#openText = blocks.open_text;
       this.#parseSeconds = blocks.cpu_seconds;
@@ -71,7 +71,7 @@ export class Markdown {
     this.#plainText = new Text(text);
     this.#parseSeconds = 0;
     this.#applying(() => {
-      patch(this.element, [], this.#numSettled);
+      showNodes(this.element, [], this.#numSettled);
       this.element.append(element("p", { className: "text", dir: "auto" }, this.#plainText));
     });
   }
@@ -80,7 +80,7 @@ export class Markdown {
 const sources = new WeakMap(); // the node of the tree that each DOM node shows
 
 // Makes a parent's children from `first` on show these nodes, and keeps each one that is of the same kind as before.
-function patch(parent, nodes, first = 0) {
+function showNodes(parent, nodes, first = 0) {
   nodes.forEach((node, index) => {
     let child = parent.childNodes[first + index];
     if (!child || kindOf(sources.get(child)) !== kindOf(node)) {
@@ -91,7 +91,7 @@ function patch(parent, nodes, first = 0) {
     }
     sources.set(child, node);
     if (child instanceof Text) setText(child, node);
-    else patch(holderIn(child), node.children);
+    else showNodes(holderIn(child), node.children);
   });
   while (parent.childNodes.length > first + nodes.length) parent.lastChild.remove();
 }
