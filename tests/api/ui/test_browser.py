@@ -134,3 +134,8 @@ def test_a_clusters_ranks_are_shown_with_their_memory_and_heartbeats(page, model
         ranks = page.locator("#ranks li")
         expect(ranks).to_have_count(2)
         expect(ranks.last).to_contain_text(re.compile(r"Rank 1 on 127.0.0.1.*iB of .*last heartbeat"))
+
+
+def test_no_module_is_left_awaiting_which_would_hang_webkit_at_a_reload(owner):
+    owner.evaluate("void import('/ui/main.js').then(() => document.body.id = 'evaluated')")
+    expect(owner.locator("body")).to_have_id("evaluated")

@@ -96,6 +96,20 @@ async function poll() {
   return status.running_requests?.length || status.num_queued ? POLL.busy : POLL.idle;
 }
 
+// No `await` may stand at a module's top level: if one resumes while the page is left, WebKit spins for ever.
+async function keepPolling() {
+  for (;;) {
+    const woken = new Promise((resolve) => (wake = resolve));
+    const milliseconds = await poll().catch((error) => {
+      reportError(error); // a later daemon's status may not fit this page, which must go on to say so
+      return POLL.idle;
+    });
+    const timer = setTimeout(wake, milliseconds);
+    await woken;
+    clearTimeout(timer);
+  }
+}
+
 function pollNow() {
   reported.at = -Infinity;
   wake();
@@ -108,13 +122,4 @@ keyField.addEventListener("accepted", pollNow);
 startKeyField();
 startChat();
 startConversations();
-for (;;) {
-  const woken = new Promise((resolve) => (wake = resolve));
-  const milliseconds = await poll().catch((error) => {
-    reportError(error); // a later daemon's status may not fit this page, which must go on to say so
-    return POLL.idle;
-  });
-  const timer = setTimeout(wake, milliseconds);
-  await woken;
-  clearTimeout(timer);
-}
+keepPolling();
