@@ -93,7 +93,11 @@ export class Reply {
     const hasSpeed = seconds >= MIN_SECONDS_FOR_A_SPEED;
     const pace = hasSpeed ? `at ${speed((generated - 1) / seconds)} tok/s` : `in ${duration(seconds)}`;
     const wait = duration(this.#firstTokenAt - this.#sentAt);
-    return `${plural(generated, "token")} ${pace}, after ${wait}\nReused ${count(reused)} of ${count(prompt)} prompt tokens`;
+    return [
+      `${plural(generated, "token")} ${pace}, after ${wait}`,
+      element("br"),
+      `Reused ${count(reused)} of ${count(prompt)} prompt tokens`,
+    ];
   }
 
   // The footer waits for the last of the answer, so that a reply which looks finished is.
@@ -103,7 +107,7 @@ export class Reply {
     const { content } = this.message;
     const parts = [
       problem && element("p", { className: "warning" }, problem),
-      figures && quiet(figures),
+      figures && quiet(...figures),
       content && copyButton("Copy the reply", () => content),
     ];
     following(() => this.#footer.replaceChildren(...parts.filter(Boolean)));
