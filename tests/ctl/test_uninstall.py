@@ -46,7 +46,7 @@ def fill(cache):
 def test_a_purge_removes_all_that_a_daemon_wrote_and_nothing_else(mac, model, tmp_path):
     home = tmp_path / "q"
     mac.env["QMLXD_HOME"] = str(home)
-    (mac.bin / "launchctl").rename(mac.bin / "away")  # as on Linux
+    mac.env["PATH"] = str(tmp_path / "empty")  # no launchctl, as on Linux
     document = {"type": "input_file", "filename": "a.txt", "file_data": "data:text/plain;base64,aGVsbG8="}
     request = {"input": [{"role": "user", "content": [document, {"type": "input_text", "text": "CUE_DONE"}]}]}
     with Daemon(model, home, "--cache-dir", home / "elsewhere") as daemon:
@@ -95,7 +95,6 @@ def test_a_purge_removes_all_that_a_daemon_wrote_and_nothing_else(mac, model, tm
     assert everything_in(home) == theirs | set(links)
     assert everything_in(outside) == beyond
     assert "no files to remove" in mac.ctl(*PURGE).stdout
-    (mac.bin / "away").rename(mac.bin / "launchctl")
 
 
 def put_plist(mac, *arguments, **variables):

@@ -203,9 +203,11 @@ def test_a_cache_above_the_default_keeps_its_size_and_saves_on_until_the_user_pr
     with running(tmp_path, cap=None) as store:
         assert store.flush(60)
         assert volume.files() == before
-        assert {visit(store, n) for n in range(30, 130)} == {Saved.OK}
-        assert 0.95 * stored < sum(volume.files().values()) <= stored == store.status().max_bytes
-        assert (restore(store, text(129)), restore(store, text(0))) == (40, 0)
+        for n in range(30, 130):
+            save(store, text(*[n] * (1 + n % 7)), f"s{n}")  # of unlike sizes, so that each evicts a little too much
+            assert store.flush(60)
+        assert 0.9 * stored < sum(volume.files().values()) <= stored == store.status().max_bytes
+        assert (restore(store, text(126)), restore(store, text(0))) == (40, 0)
 
         Maintenance(store._tree._cache, [store]).prune(max_bytes=stored * 4 // 5)
         assert store.status().max_bytes == store.size < stored * 0.85
