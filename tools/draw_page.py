@@ -24,7 +24,7 @@ AGENTS = [  # the client, its task, its number of turns, and the turn at which i
     ("codex", "Why does the nightly build fail on ARM?", 18, None),
     ("claude-cli", "Add paging to the orders API, with tests.", 34, 21),
 ]
-WIDE, NARROW = {"width": 1400, "height": 1010}, {"width": 390, "height": 844}
+WIDE, NARROW = {"width": 1400, "height": 1100}, {"width": 390, "height": 844}
 expect.set_options(timeout=60_000)
 
 

@@ -65,7 +65,7 @@ def three_agents(daemon, page, name):
         yield sessions
 
 
-def test_a_link_works_once(owner, browser, daemon):
+def test_a_link_works_once(browser, daemon):
     link = owners_link(daemon)
     for section in ("#conversations", "#guest"):
         with browser.new_context() as context:
