@@ -53,7 +53,7 @@ def test_a_running_job_shows_and_escape_stops_it(owner, daemon):
         owner.keyboard.press("Escape")
         expect(reply).to_contain_text("Stopped.")
         expect(owner.locator("#now li")).to_have_count(1)
-        owner.get_by_role("button", name="Cancel").press("Enter")
+        owner.get_by_role("button", name="Cancel", exact=True).press("Enter")
         assert other.result().json()["error"]["code"] == "cancelled"
     expect(owner.locator("#now")).to_contain_text("Idle")
 
