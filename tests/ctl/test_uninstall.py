@@ -6,6 +6,7 @@ import pty
 import re
 import shlex
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 
@@ -103,21 +104,30 @@ def put_plist(mac, *arguments, **variables):
 
 def test_uninstall_goes_by_the_services_folders_and_its_advice_finds_them_again(mac, model):
     cache, state = mac.home / "a cache", mac.home / "xdg/qmlxd"
-    put_plist(mac, model, "--cache-dir", cache, XDG_STATE_HOME=str(state.parent))
+    put_plist(
+        mac, model, "--cache-dir", cache, XDG_STATE_HOME=str(state.parent), XDG_CACHE_HOME=f"{mac.home}/xdg-cache"
+    )
     fill(cache)
     write(state / "history.sqlite")
-    write(state / "log/stderr.log")
-    of_the_shell = everything_in(fill(mac.home / ".cache/qmlxd").parent)
+    write(Path(plistlib.loads(mac.plist.read_bytes())["StandardErrorPath"]))
+    default = fill(mac.home / "xdg-cache/qmlxd").parent
+    from_before_the_flag = everything_in(default)
 
     said = mac.ctl("service", "uninstall").stdout
     assert not mac.plist.exists()
     for line in (f"checkpoints, in {cache}", f"4 B  history, in {state}", f"the model {model}, "):
         assert line in said
-    words = shlex.split(re.search("To remove them: (.*)", said)[1])
-    variables = dict(word.split("=") for word in words if "=" in word)
-    assert mac.ctl(*words[len(variables) + 1 :], "--yes", **variables).returncode == 0
+
+    def follow(advice):
+        words = shlex.split(re.search(f"{advice}: (.*)", said)[1])
+        variables = dict(word.split("=") for word in words if "=" in word)
+        assert mac.ctl(*words[len(variables) + 1 :], "--yes", **variables).returncode == 0
+
+    follow("To remove them")
     assert not list(cache.iterdir()) and not state.exists()
-    assert everything_in(mac.home / ".cache") == of_the_shell
+    assert everything_in(default) == from_before_the_flag
+    follow("another cache, .*; to delete it")
+    assert not default.exists()
 
 
 def test_a_purge_asks_and_then_stops_the_service(mac, model):
@@ -139,13 +149,15 @@ def test_a_purge_asks_and_then_stops_the_service(mac, model):
     assert not mac.plist.exists() and not list(home.iterdir())
 
 
-def test_a_cache_that_another_home_holds_is_refused_and_a_folder_that_never_was_one_is_left(mac):
+def test_a_cache_that_another_home_holds_is_refused_and_the_users_files_with_our_names_are_left(mac):
     cache = fill(mac.home / "shared").parent
     before = everything_in(cache)
     with closing(Folder(cache)):
         assert f"a running qmlxd uses {cache}" in mac.ctl(*PURGE, "--yes", QMLXD_CACHE_DIR=str(cache)).stderr
     assert everything_in(cache) == before
 
-    theirs = write(mac.home / "project/sessions.json")
-    assert mac.ctl(*PURGE, "--yes", QMLXD_CACHE_DIR=str(theirs.parent)).returncode == 0
-    assert theirs.exists()
+    theirs = {write(cache / name, '{"rent": "1200"}') for name in ("sessions.json", "costs.json", "weights.tmp")}
+    write(cache / "costs.tmp", '{"0123, head of 0 bytes, Apple M4":{')
+    write(cache / "weights.json", '{"/models/config.json": "635 17987629977 17987629977 3990123 96e6"}')  # a release's
+    assert mac.ctl(*PURGE, "--yes", QMLXD_CACHE_DIR=str(cache)).returncode == 0
+    assert everything_in(cache) == theirs

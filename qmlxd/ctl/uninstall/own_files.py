@@ -16,7 +16,10 @@ from qmlxd.store.disk import folder as cache_folder
 from qmlxd.util import blobs
 
 _BLOB_FOLDERS = re.compile(r"blobs-(responses|items|documents)")
-_BESIDE_TREES = re.compile(r"(weights|costs)\.(json|tmp)|sessions\.json(\.tmp)?|qmlxd\.lock")
+_BESIDE_TREES = re.compile(r"(weights|costs)\.(json|tmp)|sessions\.json(\.tmp)?")
+# How those begin: with a file's size and time, a profile's key, or a session's setting.
+_FIRST_ENTRY = re.compile(rb'\{(\}|".*?(": "\d+[ ,]\d+[ ,]\d+ |, head of \d+ bytes, |":\{"(pinned|priority)":))')
+_FIRST_ENTRY_BYTES = 4096
 _BESIDE_RECORDS = re.compile(r"(tree|turns)\.json(\.tmp)?")
 _LOGS = re.compile(r"qmlxd\.log(\.[123])?|stderr\.log")
 _HISTORY = re.compile(r"history\.sqlite(-wal|-shm|-journal|\.bad)?")
@@ -44,13 +47,16 @@ class Group:
         return sum(map(cache_folder.size_of, self.files))
 
 
-def in_cache(root: Path) -> list[Group]:
-    """List a cache folder's files. Raises OSError if some of it cannot be read."""
+def in_cache(root: Path, may_be_shared: bool) -> list[Group]:
+    """List a cache folder's files. Raises OSError if some of it cannot be read.
+
+    In a folder of the user's choice, a name as common as `sessions.json` proves nothing, so the content has to agree.
+    """
     stored = _below("stored responses and documents", root, _BLOB_FOLDERS, blobs.FILE_NAME)
-    return [_checkpoints(root), stored]
+    return [_checkpoints(root, may_be_shared), stored]
 
 
-def _checkpoints(root: Path) -> Group:
+def _checkpoints(root: Path, may_be_shared: bool = False) -> Group:
     group = Group("checkpoints", root, [], _folders(root, cache_folder.TREE_NAME))
     for tree in group.subfolders:
         group.files += cache_folder.our_files(tree) + _files(tree, _BESIDE_RECORDS)
@@ -58,9 +64,14 @@ def _checkpoints(root: Path) -> Group:
         inner = _checkpoints(benchmark)
         group.files += inner.files
         group.subfolders += [*inner.subfolders, benchmark]
-    if group.subfolders or (root / cache_folder.LOCK_FILE).exists():  # or no daemon has been here, and they are others'
-        group.files += _files(root, _BESIDE_TREES)
+    group.files += [file for file in _files(root, _BESIDE_TREES) if not may_be_shared or _begins_like_ours(file)]
+    group.files += _files(root, re.compile(re.escape(cache_folder.LOCK_FILE)))
     return group
+
+
+def _begins_like_ours(path: Path) -> bool:
+    with path.open("rb") as file:
+        return bool(_FIRST_ENTRY.match(file.read(_FIRST_ENTRY_BYTES)))
 
 
 def in_state_and_logs() -> list[Group]:

@@ -40,6 +40,7 @@ class Remains:
             self._pulled = PulledModels(paths.pulled_dir())
             # Not a cache_dir of the user's choice, which may have been there before.
             self.own_folders = [paths.cache_dir(), paths.log_file().parent, paths.history_file().parent]
+            self._former_caches = [paths.cache_dir(), Path(self._last_start.get("cache_dir") or paths.cache_dir())]
 
     def _load_settings(self) -> Settings | None:
         with suppress(UserError):  # a broken config must not stand in the way
@@ -73,7 +74,7 @@ class Remains:
         for root in self.caches:
             try:
                 volumes.probe_volume(root)
-                groups += own_files.in_cache(root)
+                groups += own_files.in_cache(root, may_be_shared=root not in self.own_folders)
             except (UserError, OSError) as error:
                 self.unreadable.append(str(error))
         with installed.folders_of(self.service):
@@ -88,21 +89,22 @@ class Remains:
                 groups.append(Group("logs", stderr.parent, [stderr]))
         return groups
 
-    def purge_command(self) -> str:
-        """Return a command that finds these folders once the plist is gone."""
+    def purge_command(self, cache: Path | None = None) -> str:
+        """Return a command that finds these folders, or another cache, once the plist is gone."""
         variables = {name: value for name, value in self._variables.items() if paths.chooses_folders(name)}
-        if self.caches[-1] not in self.own_folders:
-            variables["QMLXD_CACHE_DIR"] = str(self.caches[-1])
+        if cache or self.caches[-1] not in self.own_folders:
+            variables["QMLXD_CACHE_DIR"] = str(cache or self.caches[-1])
         words = [f"{name}={shlex.quote(value)}" for name, value in variables.items()]
         return " ".join([*words, "qmlxctl service uninstall --purge"])
 
     def describe_kept(self) -> Iterator[str]:
-        """Yield a line for the config, and for each model on this disk, with how to delete it."""
+        """Yield a line for the config, a cache that is no longer set, and each model on this disk."""
         from qmlxd.models.heads import published_head  # these import the hub's library
         from qmlxd.models.locate import is_hub_name
 
         if self._config and self._config.exists():
             yield f"the config, {self._config}"
+        yield from self._describe_former_caches()
         pulled = {model.name: model for model in self._pulled.read().models}
         named = [*pulled, *self._model_names()]
         seen = set()
@@ -120,6 +122,14 @@ class Remains:
                 yield f"the model {name}, {size}; to delete it: hf cache rm model/{name}"
             else:
                 yield f"the model {name}, {size}"
+
+    def _describe_former_caches(self) -> Iterator[str]:
+        """Name what was left behind by a change of `cache_dir`. It is not removed, since another daemon may use it."""
+        for root in sorted({root.resolve() for root in self._former_caches} - {root.resolve() for root in self.caches}):
+            with suppress(UserError, OSError):
+                volumes.probe_volume(root)
+                if size := sum(group.num_bytes for group in own_files.in_cache(root, may_be_shared=True)):
+                    yield f"another cache, {format_bytes(size)} in {root}; to delete it: {self.purge_command(root)}"
 
     def _model_names(self) -> Iterator[str]:
         """Yield the models that the settings name, and those that were served before."""
