@@ -144,5 +144,10 @@ def main() -> NoReturn:
         # launchd restarts whatever exits non-zero, and a restart cannot mend a bad setting.
         is_lasting = not isinstance(error, TransientError)
         status = 0 if launchd and is_lasting else 1
+    except Exception:
+        if launchd:  # for `qmlxctl report` and `service logs`; a terminal shows it anyway
+            log.exception("crashed")
+            flush()
+        raise
     flush()
     os._exit(status)  # the worker or a reader may be stuck in a call that never returns

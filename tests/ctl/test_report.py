@@ -61,6 +61,7 @@ def test_a_running_daemons_report_has_its_settings_and_warnings_and_no_canary(ca
             {"tools": [tool], "tool_choice": "required"},
             {"tool_choice": {"type": "function", "function": {"name": f"canary {NUMBER}"}}},
             {"temperature": NUMBER},
+            {"top_p": "canary"},
             {"model": "canary"},
             {"messages": [user([image])]},
         ):
@@ -88,6 +89,8 @@ def test_a_running_daemons_report_has_its_settings_and_warnings_and_no_canary(ca
     assert "an unknown field is ignored" in [each["event"] for each in report["warnings"]]
     refusals = [each["fields"] for each in report["warnings"] if each["event"] == "refused"]
     assert {(400, "/v1/chat/completions"), (401, "/v1/models")} <= {(x["status"], x["route"]) for x in refusals}
+    reasons = {each["reason"] for each in refusals}
+    assert {"`messages[0].role`: Invalid enum value…", "`top_p`: Expected `float | null`, got `str`"} <= reasons
 
 
 def test_a_stopped_services_report_has_its_flags_and_its_crash_and_asks_no_hub(canary):
@@ -127,6 +130,22 @@ flush()
     assert failure["event"] == "the request failed"
     assert failure["fields"]["exception"] == "ValueError… is not a size such as 500MB or 2 GiB"
     assert failure["fields"]["at"].startswith("qmlxd/core/units.py:")
+
+
+def test_a_broken_library_that_crashes_the_service_is_reported(canary, model):
+    (canary.home / "huggingface_hub.py").write_text("import canary")
+    broken = {"PYTHONPATH": str(canary.home)}
+    assert "Traceback" in canary.run(BIN / "qmlxd", "serve", model, "--port", "0", "--launchd", **broken).stderr
+    report = canary.report("report", **broken)
+    assert_clean(report)
+    (crash,) = report["warnings"]
+    assert "No module named" in crash["fields"]["exception"] and "qmlxd/models/" in crash["fields"]["at"]
+    assert "No module named" in details(report)["doctor"]
+
+
+def test_no_part_of_a_users_word_passes_for_ours():
+    assert known_text.finding("/Users/ada/supermodel calls tools") == "… calls tools"
+    assert known_text.message("`canary.role`: MyValueErrors") == "…"
 
 
 @pytest.mark.parametrize(

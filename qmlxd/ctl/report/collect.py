@@ -98,7 +98,10 @@ def _describe(daemon: _Daemon) -> Json:
 
 
 def _settings_and_models(daemon: _Daemon, service: Installed | None) -> Json:
-    from qmlxd.ctl.report import setup  # it imports the hub's library
+    try:
+        from qmlxd.ctl.report import setup  # it imports the hub's library
+    except ImportError:  # doctor says why
+        return {"settings_of": "nowhere, because a library is broken", "settings": {}, "models": []}
 
     if daemon.in_force:
         source = "the running daemon"

@@ -20,13 +20,17 @@ from qmlxd.core.request import Json
 OMITTED = "…"
 _MIN_PHRASE_LENGTH = 12  # a shorter one may well be part of a user's sentence
 _MAX_TEXT_LENGTH = 2000
-# What Metal, MLX and Python say as they fail.
+# What Metal, MLX, Python and msgspec say as they fail.
 _LIBRARY_PHRASES = (
     *("[METAL]", "[metal::malloc]", "Command buffer execution failed", "Insufficient Memory", "GPU Timeout Error"),
     *("Impacting Interactivity", "Resource limit", "greater than the maximum allowed buffer size", "libc++abi"),
     *("Fatal Python error", "Segmentation fault", "No module named", "Library not loaded", "Symbol not found"),
+    *("Invalid enum value", "Invalid value", "Object missing required field"),
 )
 _FIGURE = re.compile(r"(?<![\w/.])(?:\d[\d,.]* (?:[KMGT]iB|B|tokens)|(?:macOS|port|line|column) \d[\d.]*)\b")
+_JSON_TYPES = r"`(?:str|int|float|bool|null|array|object| \| )+`"
+_WRONG_TYPE = re.compile(rf"Expected {_JSON_TYPES}(?:, got {_JSON_TYPES})?")
+_FIELD = re.compile(r"`[a-z_]+(?:\.[a-z_]+|\[\d{1,4}\])*`:? ?")  # with which a refusal begins
 _SIZE = re.compile(r"\d{1,4}(?:\.\d)? (?:[KMGT]i)?B")
 _SIZE_FIELDS = ("needs", "working_set", "kept", "cache_limit")  # of the log
 
@@ -69,7 +73,11 @@ def message(value: object) -> str:
     text = str(value)[:_MAX_TEXT_LENGTH]
     if text in _source().words:
         return text
-    return _joined(piece if is_known else OMITTED for piece, is_known in _split(text, _source().phrases, ()))
+    spans = [found.span() for found in _WRONG_TYPE.finditer(text)]
+    field = _FIELD.match(text)
+    if field and _source().words.issuperset(re.findall("[a-z_]+", field[0])):
+        spans.append(field.span())
+    return _joined(piece if is_known else OMITTED for piece, is_known in _split(text, _source().phrases, spans))
 
 
 def finding(detail: str) -> str:
@@ -100,7 +108,8 @@ def _split(text: str, phrases: set[str], spans: Iterable[tuple[int, int]]) -> li
     covered = {index for start, end in spans for index in range(start, end)}
     for phrase in phrases:
         if phrase in text:
-            covered.update(index for found in re.finditer(re.escape(phrase), text) for index in range(*found.span()))
+            whole_words = rf"(?!\w(?<=[\w/]\w)){re.escape(phrase)}(?!(?<=\w)\w)"  # never a part of the user's name
+            covered.update(index for found in re.finditer(whole_words, text) for index in range(*found.span()))
     runs = itertools.groupby(range(len(text)), covered.__contains__)
     return [("".join(text[index] for index in run), is_known) for is_known, run in runs]
 
