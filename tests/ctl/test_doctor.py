@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+from qmlxd.core.status import CacheStatus
 from qmlxd.core.units import GiB, MiB, format_bytes
 from qmlxd.ctl.doctor import checks
 from tests.support.stand_ins import Account, Hub, script
@@ -156,3 +157,9 @@ def test_what_will_never_load_fails(user, hub, publish, model):
 )
 def test_doctor_says_what_a_mac_needs(macos, machine, status):
     assert checks.system(macos, machine).status == status
+
+
+@pytest.mark.parametrize(("cap", "status"), [(GiB, "warn"), (34 * GiB, "ok")])
+def test_a_default_cap_too_small_for_a_long_conversation_is_a_warning(cap, status):
+    cache = CacheStatus(folder="", max_bytes=cap, limit_bytes=cap, precision="native", cap_is_default=True)
+    assert checks._disk_room(cache, free=3 * cap).status == status

@@ -221,5 +221,4 @@ def test_status_doctor_and_ls_give_the_default_cap_with_the_daemon_running_or_no
         assert report(each, "cache", "ls")["max_bytes"] == expected
         findings = json.loads(each.ctl("doctor", "--json").stdout)["findings"]
         (room,) = [finding for finding in findings if finding["check"] == "disk room"]
-        assert room["status"] == "ok"
         assert parse_bytes(re.search("a cap of (.*),", room["detail"])[1]) == expected

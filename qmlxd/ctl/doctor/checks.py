@@ -27,6 +27,7 @@ from qmlxd.util import volumes
 _SPEED_TEST_BYTES = 128 * MiB
 _SLOW_DISK = 300 * MiB  # a second
 _SPARE_BYTES = 5 * GiB  # that should stay free beside a full cache
+_SMALL_CAP = 4 * GiB  # the default model's KV at 128k tokens
 _GROUP_AND_OTHERS = 0o077  # a file's permission bits
 _MLX_MACOS = 14
 _WIRING_MACOS = 15
@@ -168,8 +169,11 @@ def _disk_room(cache: CacheStatus, free: int) -> Finding:
         advice = "Free some disk space, or run `qmlxctl cache prune --max-bytes SIZE`."
         return Finding("disk room", "warn", cache.warning, advice)
     if cache.cap_is_default:
-        cap = format_bytes(listing.cap_in_force(cache))
-        return Finding("disk room", "ok", f"{format_bytes(free)} free, with a cap of {cap}, the default for this disk")
+        default = listing.cap_in_force(cache)
+        room = f"{format_bytes(free)} free, with a cap of {format_bytes(default)}, the default for this disk"
+        if default < _SMALL_CAP:
+            return Finding("disk room", "warn", room, "Long conversations may not stay warm. Free some room.")
+        return Finding("disk room", "ok", room)
     cap = f"a cap of {format_bytes(cache.max_bytes)}" if cache.max_bytes else "no cap"
     room = f"{format_bytes(free)} free, with {cap}"
     room_for_the_cache = free + (cache.bytes or 0) - _SPARE_BYTES
