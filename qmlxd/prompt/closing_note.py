@@ -7,13 +7,12 @@ A response schema is not shown if it would take over half of the free context.
 """
 
 from dataclasses import replace
-from os.path import commonprefix
 
 import numpy as np
 import structlog
 
 from qmlxd.core.request import Json, Request
-from qmlxd.core.tokens import common_length
+from qmlxd.core.tokens import Tokens, common_length
 from qmlxd.prompt.continuation.planner import PlannedPrompt
 from qmlxd.prompt.prompt import Prompt, RenderInput
 from qmlxd.prompt.tokenizer import Tokenizer
@@ -82,7 +81,7 @@ def _with_ending(text: str, sent: Prompt, planned: PlannedPrompt, tokenizer: Tok
         planned = PlannedPrompt(sent, withdrawn=planned.withdrawn)
     prompt = planned.prompt
     start = len(prompt.tokens) - len(old_ending)
-    shared_text = commonprefix([sent.text, text])  # noqa: RUF071 (these are no paths)
+    shared_text = text[: common_length(_code_points(sent.text), _code_points(text))]
     noted = replace(
         prompt,
         tokens=np.concatenate([prompt.tokens[:start], ending]),
@@ -92,3 +91,7 @@ def _with_ending(text: str, sent: Prompt, planned: PlannedPrompt, tokenizer: Tok
     )
     holds_whole_turn = start == prompt.generation_start  # a turn's record points at those tokens
     return planned._replace(prompt=noted, pending_turn=planned.pending_turn if holds_whole_turn else None)
+
+
+def _code_points(text: str) -> Tokens:
+    return np.frombuffer(text.encode("utf-32-le", "surrogatepass"), np.uint32)
