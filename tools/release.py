@@ -1,6 +1,6 @@
 """Build a release into dist/ and check it. It publishes nothing.
 
-    make release ARGS="[--tag v1.2.3] [--repository URL] [-- PYTEST_ARGUMENTS]"
+    make release ARGS="[--tag v1.2.3] [--repository URL] [--build-only] [-- PYTEST_ARGUMENTS]"
 
 It builds the source archive, and the wheel from that, and compares the files of both with what git tracks. It then
 installs the wheel in a new environment, and runs `tools.smoke` and the archive's tests where no other qmlxd can be
@@ -94,15 +94,17 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--tag", help="the tag that is being built, which must match the version")
     parser.add_argument("--repository", metavar="URL", help="the project's page on GitHub")
+    parser.add_argument("--build-only", action="store_true", help="skip the checks, which take many minutes")
     parser.add_argument("pytest", nargs="*", default=["-n", "4", "--dist", "worksteal"], metavar="PYTEST_ARGUMENTS")
     options = parser.parse_args()
     check_version(options.tag)
     shutil.rmtree(DIST, ignore_errors=True)
     run(UV, "build", "--quiet", "--python", sys.executable, "--out-dir", DIST, ROOT)
-    check_files()
     write_formula(options.repository)
-    with tempfile.TemporaryDirectory() as scratch:
-        check_installed_wheel(Path(scratch), options.pytest)
+    if not options.build_only:
+        check_files()
+        with tempfile.TemporaryDirectory() as scratch:
+            check_installed_wheel(Path(scratch), options.pytest)
     print(f"{TAG} is in {DIST}")
 
 
