@@ -224,7 +224,8 @@ def ask(path: Path, command: str, seconds: float | None = 10, **arguments: Any) 
     """Send one command to an admin socket. Any failure raises UserError."""
     connection = AdminConnection(path, seconds)
     try:
-        connection.request("POST", f"/{command}", json.dumps(arguments))
+        with suppress(BrokenPipeError, ConnectionResetError):  # a 404 may come, and close, before the body is sent
+            connection.request("POST", f"/{command}", json.dumps(arguments))
         response = connection.getresponse()
         if response.status == 404:  # it has no such command
             raise VersionMismatchError

@@ -6,15 +6,18 @@ import os
 import plistlib
 import shlex
 import shutil
+import socket
 import stat
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import httpx
 import pytest
 
 from qmlxd import __version__
+from qmlxd.ctl import client
 from tests.support import ROOT, TAIL, prose, user, wait_until
 from tests.support.stand_ins import Account, Hub, script
 from tools.process import PATIENCE, free_port
@@ -384,3 +387,16 @@ mlx_engine(None, None)
 
     assert seen() == ["500", "1"]
     assert seen(**dict.fromkeys(names, "0")) == ["0", "0"]
+
+
+def test_an_older_daemon_that_hangs_up_before_the_body_is_known_by_its_answer(tmp_path, monkeypatch):
+    def answer(listener):
+        with listener.accept()[0] as connection:
+            connection.recv(1)
+            connection.sendall(b"HTTP/1.1 404 Not Found\r\ncontent-length: 0\r\n\r\n")
+
+    monkeypatch.chdir(tmp_path)  # for a short path
+    with socket.create_server("admin", family=socket.AF_UNIX) as listener:
+        threading.Thread(target=answer, args=(listener,), daemon=True).start()
+        with pytest.raises(client.VersionMismatchError):
+            client.ask(Path("admin"), "version", PATIENCE, more_than_a_buffer="x" * 2**22)
