@@ -161,3 +161,6 @@ def test_a_cache_that_another_home_holds_is_refused_and_the_users_files_with_our
     write(cache / "weights.json", '{"/models/config.json": "635 17987629977 17987629977 3990123 96e6"}')  # a release's
     assert mac.ctl(*PURGE, "--yes", QMLXD_CACHE_DIR=str(cache)).returncode == 0
     assert everything_in(cache) == theirs
+    (mac.home / "cache").symlink_to(cache)
+    assert mac.ctl(*PURGE, "--yes", QMLXD_HOME=str(mac.home)).returncode == 0
+    assert everything_in(cache) == theirs

@@ -70,8 +70,9 @@ def _checkpoints(root: Path, may_be_shared: bool = False) -> Group:
 
 
 def _begins_like_ours(path: Path) -> bool:
-    with path.open("rb") as file:
+    with suppress(PermissionError), path.open("rb") as file:  # we can read our own
         return bool(_FIRST_ENTRY.match(file.read(_FIRST_ENTRY_BYTES)))
+    return False
 
 
 def in_state_and_logs() -> list[Group]:

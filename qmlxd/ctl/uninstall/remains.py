@@ -74,7 +74,7 @@ class Remains:
         for root in self.caches:
             try:
                 volumes.probe_volume(root)
-                groups += own_files.in_cache(root, may_be_shared=root not in self.own_folders)
+                groups += own_files.in_cache(root, may_be_shared=root not in self.own_folders or root.is_symlink())
             except (UserError, OSError) as error:
                 self.unreadable.append(str(error))
         with installed.folders_of(self.service):
