@@ -2,8 +2,10 @@
 
 import queue
 import signal
+import sqlite3
 import sys
 import time
+from contextlib import closing
 from pathlib import Path
 
 import msgspec
@@ -93,8 +95,14 @@ def traces(daemon):
         "totals": status["totals"],
         "chart": sum(status["chart"]["computed_tokens"]) + sum(status["chart"]["reused_tokens"]),
         "log": daemon.log("request") + daemon.log("miss"),
-        **{command: daemon.admin(command) for command in ("stats", "sessions", "turns")},
+        **{command: daemon.admin(command) for command in ("stats", "sessions")},
+        "turns": recorded_turns(daemon),
     }
+
+
+def recorded_turns(daemon):
+    with closing(sqlite3.connect(daemon.home / "state/history.sqlite")) as history:
+        return history.execute("SELECT * FROM turns").fetchall()
 
 
 def test_a_run_gives_every_figure_and_leaves_a_full_cache_as_it_was(daemon, model):
