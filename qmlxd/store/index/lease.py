@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from qmlxd.core.tensors import SEGMENT_TOKENS
 from qmlxd.core.tokens import PRIVATE, Tokens, are_private
 from qmlxd.core.turns import Preamble, TurnRecord
-from qmlxd.store.eviction.conversation import Tier
+from qmlxd.store.eviction.conversation import Conversation, Tier
 from qmlxd.store.eviction.quota import Quota
 from qmlxd.store.index.index import Index
 from qmlxd.store.index.tree import PrefixMatch, Record, Segment, StateSnapshot, new_record
@@ -124,9 +124,10 @@ class Lease:
         self.turn.resume()
 
     def divergence(self, length: int) -> Divergence | None:
-        """Return up to `length` cached tokens that follow the match, preferring this conversation's own."""
-        held = {segment for state in self.turn.conversation.states for segment in state.parent.ancestry()}
-        ours = {segment for segment in held if segment.meta.key == self._key}
+        """Return up to `length` cached tokens that follow the match, preferring this conversation's or session's."""
+        ours = {segment for segment in _held_by(self.turn.conversation) if segment.meta.key == self._key}
+        siblings = [each for key, each in self._index.evictor.conversations.items() if key.session == self._key.session]
+        of_session = _held_by(*siblings)  # whoever computed them first
         followed: list[Segment] = []
         parts: list[Tokens] = []
         segment = self._match.leaf
@@ -135,14 +136,15 @@ class Lease:
             branches = _continuations(segment, position)
             if not branches:
                 break
-            segment = next((branch for branch in branches if branch in ours), branches[0])
+            segment = max(branches, key=lambda branch: (branch in ours, branch in of_session))
             followed.append(segment)
             parts.append(segment.tokens[position - segment.meta.start :])
             position = segment.meta.end
         if not followed:
             return None
         key = followed[0].meta.key
-        return Divergence(np.concatenate(parts)[:length], key.session == self._key.session, key == self._key)
+        same_session = key.session == self._key.session or followed[0] in of_session
+        return Divergence(np.concatenate(parts)[:length], same_session, key == self._key)
 
     def max_cacheable(self) -> int:
         """Return the length of the longest prefix that the cache could keep, beside what cannot be evicted."""
@@ -282,6 +284,11 @@ def resume_position(index: Index, match: PrefixMatch) -> int:
     if not index.sizes.state:
         return match.length
     return max((state.position for state in match.states()), default=0)
+
+
+def _held_by(*conversations: Conversation) -> set[Segment]:
+    """Return the segments above these conversations' states."""
+    return {segment for each in conversations for state in each.states for segment in state.parent.ancestry()}
 
 
 def _continuations(segment: Segment, position: int) -> list[Segment]:
