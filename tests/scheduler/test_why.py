@@ -5,7 +5,7 @@ import threading
 
 import pytest
 
-from qmlxd.scheduler.diagnostics import misses
+from qmlxd.scheduler.diagnostics import excerpts, misses
 from qmlxd.scheduler.diagnostics.misses import mostly_agree
 from qmlxd.store.index.lease import Lease
 from qmlxd.store.types import Saved
@@ -122,6 +122,15 @@ def test_a_conversation_that_replaces_a_whole_message_has_diverged(local):
         assert (miss.cause, miss.message) == ("diverged", index)
 
 
+def test_a_rewritten_system_text_has_diverged_though_another_session_computed_it_first(local):
+    local.ask([system(OPENING), user("One task.")], "first")
+    local.ask([system(OPENING), user("Another task.")], "second")
+    rewritten = system(f"{OPENING[:60]} {prose(300, 5)}")
+    later = [rewritten, user("Another task."), EXAMPLE[1], user("Go on.")]
+    miss = local.why(local.ask(later, "second"))
+    assert (miss.cause, miss.role) == ("diverged", "system")
+
+
 def test_other_tools_for_the_same_first_turn_have_diverged(local):
     local.ask([user(OPENING)], tools=TOOLS[:1])
     miss = local.ask([user(OPENING)], tools=TOOLS[1:]).progress.miss
@@ -145,6 +154,16 @@ def test_text_without_spaces_is_compared_by_character():
     other = "请把这篇文章翻译成英文"
     assert mostly_agree(old, edited)
     assert not mostly_agree(old, other)
+
+
+@pytest.mark.parametrize("emoji", ["🇯🇵", "👩\u200d👩\u200d👧"])
+def test_a_title_is_not_cut_within_a_flag_or_a_family(local, emoji):
+    tokenizer = local.served_model.frontend.renderer.tokenizer
+    for length in range(1, 58):
+        lead = ("and then " * 7)[: length - 1] + ":"
+        opening = excerpts.opening(tokenizer.encode(lead + emoji * 40)[:80], tokenizer)
+        for title in (opening, excerpts.first_words(opening)):
+            assert title.replace(emoji, "") == f"{lead}\u2026"
 
 
 def test_why_points_to_the_costliest_miss_beside_the_latest(model, tmp_path):

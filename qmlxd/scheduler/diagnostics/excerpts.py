@@ -6,6 +6,7 @@ Only their spans in the store's tree are kept, never their text, so they are gon
 from typing import NamedTuple
 
 import numpy as np
+import regex
 
 from qmlxd.core.tokens import Tokens, TokenSpanRef, are_of_images, with_images_shrunk
 from qmlxd.prompt.tokenizer import Tokenizer
@@ -18,6 +19,7 @@ _MAX_FIRST_WORDS_TOKENS = 80  # enough for a line in any tokenizer
 _MAX_FIRST_WORDS_CHARACTERS = 60
 _MAX_WORD_CHARACTERS = 24
 _BROKEN = "\ufffd"  # what a part of a character decodes to
+_CHARACTER = regex.compile(r"\X")  # as a reader sees one: a flag or a joined emoji is several code points
 
 
 class Excerpt(NamedTuple):
@@ -76,14 +78,22 @@ def opening(tokens: Tokens, tokenizer: Tokenizer) -> str:
     """Decode the start of a user's text as one line of whole characters, with an ellipsis if it may go on."""
     text = " ".join(tokenizer.without_controls(tokenizer.decode(tokens)).split())
     is_cut = len(tokens) >= _MAX_FIRST_WORDS_TOKENS or text.endswith(_BROKEN)
-    return text.strip(_BROKEN) + ("\u2026" if is_cut else "")
+    text = text.strip(_BROKEN)
+    if not is_cut:
+        return text
+    return f"{text}\u2026" if text[-1:].isascii() else _without_last_character(text)
 
 
 def first_words(opening: str) -> str:
     """Shorten an opening to fit a terminal's line."""
     if len(opening) <= _MAX_FIRST_WORDS_CHARACTERS:
         return opening
-    return opening[: _MAX_FIRST_WORDS_CHARACTERS - 1] + "\u2026"
+    return _without_last_character(opening[:_MAX_FIRST_WORDS_CHARACTERS])
+
+
+def _without_last_character(text: str) -> str:
+    """Put an ellipsis in the place of a text's last character, which a cut may have split."""
+    return "".join(_CHARACTER.findall(text)[:-1]) + "\u2026"
 
 
 def _excerpt_length(tokens: Tokens) -> int:
