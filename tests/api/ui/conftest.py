@@ -1,3 +1,5 @@
+from contextlib import contextmanager
+
 import pytest
 from playwright.sync_api import expect
 
@@ -10,6 +12,11 @@ from tools.process import Daemon
 expect.set_options(timeout=60_000)
 KEY = "sesame"
 MARKUP = '<img src=x onerror="document.title=1">'
+# A timer that only resolves a promise is a pause between two polls.
+SHORT_PAUSES = """{
+    const wait = setTimeout;
+    window.setTimeout = (then, milliseconds) => wait(then, milliseconds / (/native code/.test(then) ? 5 : 1));
+}"""
 
 
 @pytest.fixture(scope="session")
@@ -37,8 +44,8 @@ def browser():
         yield it
 
 
-@pytest.fixture
-def page(browser):
+@contextmanager
+def watched_page(browser):
     """It must raise no error, break no policy and ask no other host."""
     faults = []
     with browser.new_context() as context:
@@ -46,12 +53,34 @@ def page(browser):
         page.on("pageerror", faults.append)
         page.on("console", lambda message: "Policy" in message.text and faults.append(message.text))
         page.on("request", lambda sent: sent.url.startswith(("http://127.0.0.1:", "data:")) or faults.append(sent.url))
+        yield page, faults
+
+
+@pytest.fixture
+def page(browser):
+    """In a browser that has never seen the daemon."""
+    with watched_page(browser) as (page, faults):
         yield page
     assert not faults
 
 
+@pytest.fixture(scope="module")
+def shared_tab(browser):
+    with watched_page(browser) as (page, faults):
+        page.add_init_script(SHORT_PAUSES)
+        yield page, faults
+
+
 @pytest.fixture
-def owner(page, daemon):
+def owner(shared_tab, daemon):
+    """A page just opened by its link. The tab is used again, since a new one costs as much as most tests."""
+    page, faults = shared_tab
+    faults.clear()
     page.goto(owners_link(daemon))
     expect(page.locator("#sessions")).to_be_visible()
-    return page
+    yield page
+    page.unroute_all()
+    page.mouse.move(0, 0)
+    page.goto(f"{daemon.url}/ui/icon.svg")
+    page.evaluate("localStorage.clear()")
+    assert not faults

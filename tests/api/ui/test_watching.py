@@ -209,6 +209,7 @@ def test_the_keyboard_has_one_stop_a_row_and_keeps_its_focus(owner, daemon):
     expect(turn(4)).to_be_focused()
 
     costliest = daemon.admin("stats")["costliest_misses"][0]
+    expect(owner.locator("#stats li").first).to_contain_text(costliest["session"][-8:], timeout=5000)
     owner.locator("#stats li").get_by_role("button").first.press("Enter")
     expect(owner.locator("#why")).to_contain_text(costliest["id"])
     expect(owner.locator(f"#turn-{costliest['id']}")).to_be_focused()

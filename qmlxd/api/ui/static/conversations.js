@@ -2,7 +2,7 @@
 
 import { isInUse, watchPointer } from "./attention.js";
 import { report } from "./daemon.js";
-import { byId, bytes, count, element, quiet, theirs } from "./dom.js";
+import { byId, bytes, count, element, headline, quiet, theirs } from "./dom.js";
 import { keyed, patch } from "./patch.js";
 import { tagAmong, titleAmong } from "./titles.js";
 import { strip } from "./turns.js";
@@ -151,22 +151,22 @@ function conversation(row, names, openings) {
   const { session } = row;
   const turns = turnsOf.get(session)?.turns ?? [];
   const explained = chosen?.session === session && turns.find((turn) => turn.id === chosen.id);
-  const tag = theirs(tagAmong(session, names));
-  const title = row.opening ? theirs(titleAmong(row.opening, openings)) : tag;
+  const tag = tagAmong(session, names);
+  const title = row.opening ? titleAmong(row.opening, openings) : tag;
   const actions = {
     stopId: stopOf.get(session),
     chosenId: explained?.id,
     onPress: (turn) => choose(session, turn === explained ? null : turn.id),
     onMove: (turn) => (explained ? choose(session, turn.id) : focusTurn(session, turn.id)),
   };
-  const who = dotted(row.client, row.opening && tag, row.first_seen && `since ${clock(row.first_seen)}`, row.last_seen && ago(row.last_seen));
+  const who = dotted(row.client, row.opening && theirs(tag), row.first_seen && `since ${clock(row.first_seen)}`, row.last_seen && ago(row.last_seen));
   const made = element(
     "li",
     {},
     element(
       "div",
       {},
-      element("p", { className: "line", title: row.opening ?? session }, element("strong", {}, title)),
+      headline(title, row.opening ?? session),
       element("p", { className: "quiet line", title: session }, who),
       element("p", { className: "quiet line" }, figures(row, turns)),
     ),

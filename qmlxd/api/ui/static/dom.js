@@ -13,6 +13,9 @@ export const quiet = (...children) => element("p", { className: "quiet" }, ...ch
 // Somebody else's text, whose writing direction must not spill over.
 export const theirs = (text) => element("bdi", {}, text);
 
+// Somebody else's text as a heading of one line, which loses its end in whichever direction it is written.
+export const headline = (text, title) => element("strong", { className: "line headline", dir: "auto", title }, text);
+
 export function fields(pairs) {
   const shown = pairs.filter(([, value]) => value);
   return element("dl", {}, shown.flatMap(([name, value]) => [element("dt", {}, name), element("dd", {}, value)]));

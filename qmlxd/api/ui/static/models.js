@@ -1,7 +1,7 @@
 // The models, the memory that they take, and a cluster's ranks.
 
 import { meter } from "./charts.js";
-import { byId, bytes, count, duration, element, quiet, theirs } from "./dom.js";
+import { byId, bytes, count, duration, element, headline, quiet } from "./dom.js";
 import { keyed, patch } from "./patch.js";
 import { dotted, plural } from "./words.js";
 
@@ -46,7 +46,7 @@ function model(row, sidecar, download) {
     element(
       "p",
       { className: "heading" },
-      element("strong", { className: "line", title: row.name }, theirs(row.name)),
+      headline(row.name, row.name),
       row.state && element("span", { className: `badge ${TONES[row.state] ?? ""}` }, row.state),
     ),
     row.state === "failed" ? element("p", { className: "problem" }, row.error) : quiet(...facts),

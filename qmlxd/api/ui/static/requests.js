@@ -4,7 +4,7 @@ import { isInUse, watchPointer } from "./attention.js";
 import { bar, columns, describe, total } from "./charts.js";
 import { knownSessions } from "./conversations.js";
 import { cancel } from "./daemon.js";
-import { byId, count, duration, element, theirs } from "./dom.js";
+import { byId, count, duration, element, headline, theirs } from "./dom.js";
 import { keyed, patch } from "./patch.js";
 import { tagAmong, titleAmong } from "./titles.js";
 import { decodeSpeed, dotted, percent, plural, prefillSpeed, speed } from "./words.js";
@@ -72,7 +72,7 @@ function request(row, title, tag) {
     element(
       "p",
       { className: "heading" },
-      element("strong", { className: "line", title: row.opening ?? "" }, theirs(title ?? tag)),
+      headline(title ?? tag, row.opening ?? ""),
       element("span", { className: "quiet line", title: row.session ?? row.id }, who),
     ),
     bar(row, row.prompt_tokens, `${describe(row)} of ${count(row.prompt_tokens)}`),

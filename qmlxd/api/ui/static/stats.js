@@ -1,10 +1,11 @@
 // The history, as in `qmlxctl stats`: by day, by client, and the costliest misses.
 
 import { columns, describe, total } from "./charts.js";
-import { reveal } from "./conversations.js";
+import { knownSessions, reveal } from "./conversations.js";
 import { report } from "./daemon.js";
 import { byId, bytes, count, duration, element, quiet, theirs } from "./dom.js";
 import { keyed, patch } from "./patch.js";
+import { tagAmong } from "./titles.js";
 import { dotted, plural } from "./words.js";
 
 const DAYS = 30;
@@ -62,7 +63,8 @@ function clientTable(clients, totals) {
 function miss(row, place) {
   const link = element("button", { className: "link", tabIndex: place ? -1 : 0, onclick: () => reveal(row.session, row.id) }, row.cause);
   const cost = `${plural(row.tokens, "token")} in ${duration(row.seconds)}`;
-  return keyed(row.id, element("li", {}, dotted(link, cost, theirs(row.client), element("time", {}, row.day))));
+  const tag = theirs(tagAmong(row.session, [...knownSessions().keys()]));
+  return keyed(row.id, element("li", {}, dotted(link, cost, theirs(row.client), tag, element("time", {}, row.day))));
 }
 
 function onKey(event) {
