@@ -65,7 +65,8 @@ def test_doctor_checks_a_restore_with_the_daemon_running_or_not(user, daemon, mo
 def test_doctor_judges_the_model_and_the_context_that_the_service_was_installed_with(user, model):
     script(user.launchd / "program", "exit 1")
     user.ctl("service", "install", model, "--max-context", 10**11)
-    finding = user.findings()["model"]
+    report = json.loads(user.run(BIN / "qmlxctl", "doctor", "--json").stdout)  # so that its probe starts afresh
+    [finding] = [each for each in report["findings"] if each["check"] == "model"]
     assert finding["status"] == "fail"
     assert finding["detail"].startswith(f"{model} does not fit in memory")
     assert "100,000,000,000 tokens" in finding["detail"]

@@ -172,6 +172,7 @@ def test_after_an_upgrade_one_restart_keeps_the_settings_and_the_conversation(ma
         body = {"messages": [user(prose(300) + " CUE_HELLO")]}
         return httpx.post(url, json=body, headers={"x-api-key": "sesame"}, trust_env=False, timeout=PATIENCE).json()
 
+    (mac.launchd / "afresh").touch()  # as launchd starts it, with nothing imported
     install(mac, model, "--served-model-name=-x", QMLXD_API_KEY="sesame", HF_TOKEN="hf_hunter2", **xdg(mac))
     wait_until(lambda: mac.report("status")["state"] == "ready")
     first = reply()["usage"]

@@ -2,11 +2,14 @@
 
 Its state is in ~/launchd. If `bootstrap-status` is there, bootstrap fails with that status. If `program` is there,
 it runs in place of the plist's command. It never restarts a job.
+Unless `afresh` is there, the job starts through the socket that STARTER names, which is quicker.
 """
 
+import json
 import os
 import plistlib
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -26,14 +29,30 @@ def write(path, value):
     draft.rename(path)
 
 
+def start_through(address, arguments, env, cwd, outputs):
+    """Have `forking.py` start a program. Yields its process id, and then its exit status."""
+    with socket.socket(socket.AF_UNIX) as connection:
+        connection.connect(address)
+        connection.sendall(json.dumps([arguments, env, cwd, outputs]).encode() + b"\n")
+        yield from map(int, connection.makefile())
+
+
+def start_afresh(arguments, env, cwd, outputs):
+    with Path(outputs[2]).open("a") as stderr:
+        job = subprocess.Popen(arguments, env=env, cwd=cwd, stderr=stderr)
+    yield job.pid
+    yield job.wait()
+
+
 def supervise():
     plist = plistlib.loads(LOADED.read_bytes())
-    command = [STATE / "program"] if (STATE / "program").exists() else plist["ProgramArguments"]
+    command = [str(STATE / "program")] if (STATE / "program").exists() else plist["ProgramArguments"]
     given = {name: os.environ[name] for name in ("HOME", "PATH", "QMLXD_DEVICE") if name in os.environ}
-    with Path(plist["StandardErrorPath"]).open("a") as stderr:
-        job = subprocess.Popen(command, env=given | plist["EnvironmentVariables"], cwd="/", stderr=stderr)
-    write(PID, job.pid)
-    write(EXIT, job.wait())
+    program = (command, given | plist["EnvironmentVariables"], "/", {1: os.devnull, 2: plist["StandardErrorPath"]})
+    Path(plist["StandardErrorPath"]).open("a").close()
+    job = start_afresh(*program) if (STATE / "afresh").exists() else start_through(os.environ["STARTER"], *program)
+    write(PID, next(job))
+    write(EXIT, next(job))
     PID.unlink()
 
 

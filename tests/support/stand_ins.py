@@ -13,6 +13,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from urllib.parse import urlsplit
 
+from tests.support import forking
 from tools.process import BIN, PATIENCE, run_program, spawn
 
 # Says how it was started. Its arguments can make it end with a status, or wait for a signal.
@@ -57,7 +58,7 @@ class Account:
         self.launchd.mkdir(parents=True)
         self.bin.mkdir()
         launchctl = shlex.join([sys.executable, "-IS", str(Path(__file__).with_name("launchctl.py"))])
-        script(self.bin / "launchctl", f'exec {launchctl} "$@"')
+        script(self.bin / "launchctl", f'STARTER={forking.address()} exec {launchctl} "$@"')
         for program in ("claude", "codex", "opencode", "pi", "aider", "qwen"):
             script(self.bin / program, f'exec {shlex.join([sys.executable, "-IS", "-c", CLIENT])} "$@"')
         self.env = {"HOME": str(self.home), "PATH": f"{self.bin}:{os.defpath}", "HF_HUB_OFFLINE": "1"}
