@@ -19,7 +19,8 @@ from qmlxd.settings import flags, paths, settings
 from qmlxd.settings.flags import Flags
 from qmlxd.settings.settings import Settings
 from qmlxd.telemetry import log as logs
-from qmlxd.util import stderr_log, volumes
+from qmlxd.util import stderr_log
+from qmlxd.util.system import volumes
 
 if TYPE_CHECKING:
     from qmlxd.daemon.cluster import Cluster

@@ -21,7 +21,7 @@ from qmlxd.engine.protocol import BufferId, CacheId, ForwardItem, ModelInfo, onl
 from qmlxd.models.locate import locate
 from qmlxd.settings import paths
 from qmlxd.settings.settings import Settings
-from qmlxd.util import heap
+from qmlxd.util.system import heap
 
 log = structlog.get_logger()
 _STATE = -1  # the state's key, where a KV range has its start

@@ -42,10 +42,10 @@ from qmlxd.daemon.models.registry import ModelRegistry, ModelSource
 from qmlxd.daemon.models.swapper import ModelSwapper
 from qmlxd.daemon.sidecar.sidecar import Sidecar
 from qmlxd.daemon.tasks import Task, TaskFailure, Tasks
-from qmlxd.models.download import Download
+from qmlxd.models.downloads.download import Download
+from qmlxd.models.downloads.pulled import PulledModels
 from qmlxd.models.heads import missing_head
 from qmlxd.models.locate import NotDownloadedError, locate_mtp
-from qmlxd.models.pulled import PulledModels
 from qmlxd.prompt.images.hash_cache import ImageHashCache
 from qmlxd.settings import paths
 from qmlxd.settings.settings import Settings
@@ -54,8 +54,8 @@ from qmlxd.store.disk.folder import WEIGHTS_FILE, Folder
 from qmlxd.telemetry.collector import StatsCollector
 from qmlxd.telemetry.history import HistoryDB
 from qmlxd.telemetry.history_writer import HistoryWriter
-from qmlxd.util import heap
 from qmlxd.util.deadline import call_with_deadline
+from qmlxd.util.system import heap
 from qmlxd.util.threads import run_in_thread
 
 log = structlog.get_logger()

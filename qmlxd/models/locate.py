@@ -18,8 +18,8 @@ from huggingface_hub import (
 from qmlxd.core.errors import TransientError, UserError, one_line, with_network_advice
 from qmlxd.core.request import Json
 from qmlxd.core.status import DownloadStatus
-from qmlxd.models.hub import OTHER_RUNTIMES, OnFetch, fetch_snapshot
-from qmlxd.util import volumes
+from qmlxd.models.downloads.hub import OTHER_RUNTIMES, OnFetch, fetch_snapshot
+from qmlxd.util.system import volumes
 
 WEIGHT_FILES = "model*.safetensors"
 TABLE_FILES = "*.rows"  # mlx-vlm's copy of an n-gram table

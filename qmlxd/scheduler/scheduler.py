@@ -20,8 +20,8 @@ from dataclasses import dataclass, field
 
 from qmlxd.engine.memory.plan import RESERVE_TOKENS, MemoryPlan
 from qmlxd.scheduler.chunks import SHORT_CHUNK, ChunkTimer
-from qmlxd.scheduler.fair_queue import FairQueue, time_slice
 from qmlxd.scheduler.job import Job
+from qmlxd.scheduler.queues.fair_queue import FairQueue, time_slice
 from qmlxd.scheduler.run import Phase, RunningJob
 
 _PREFILL_SLOT = -1  # the queue's slot in which running prefills take turns

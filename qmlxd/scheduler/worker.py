@@ -26,11 +26,11 @@ from qmlxd.scheduler.cache.read_ahead import ReadAhead
 from qmlxd.scheduler.context import WorkerContext
 from qmlxd.scheduler.job import JobStatus
 from qmlxd.scheduler.profiler import IdleProfiler
-from qmlxd.scheduler.queue import RequestQueue
+from qmlxd.scheduler.queues.queue import RequestQueue
 from qmlxd.scheduler.run import Outcome, Phase, RunningJob
 from qmlxd.scheduler.scheduler import Schedule, Scheduler
-from qmlxd.util.pressure import is_memory_short
 from qmlxd.util.steps import wait_for_any
+from qmlxd.util.system.pressure import is_memory_short
 
 log = structlog.get_logger()
 T = TypeVar("T")

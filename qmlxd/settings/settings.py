@@ -20,7 +20,7 @@ from qmlxd.core.request import HarnessChanges
 from qmlxd.core.status import ClusterMode
 from qmlxd.core.units import parse_bytes, parse_duration
 from qmlxd.settings import paths
-from qmlxd.util import volumes
+from qmlxd.util.system import volumes
 
 APPLE_SILICON = sys.platform == "darwin" and platform.machine() == "arm64"
 MAC_DEFAULT_MODEL = "mlx-community/Qwen3.5-4B-MLX-4bit"

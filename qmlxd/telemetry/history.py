@@ -20,7 +20,7 @@ from msgspec import structs
 from qmlxd.core.errors import UserError, one_line
 from qmlxd.core.progress import Progress
 from qmlxd.core.tokens import TokenSpanRef
-from qmlxd.telemetry.turns import Turn, unix_time
+from qmlxd.telemetry.turns import TurnStats, unix_time
 
 log = structlog.get_logger()
 T = TypeVar("T")
@@ -56,7 +56,7 @@ CREATE TABLE IF NOT EXISTS conversations (
     PRIMARY KEY (session, lineage));
 CREATE TABLE IF NOT EXISTS misses (
     id TEXT PRIMARY KEY, cache TEXT, session TEXT, arrived REAL, seconds REAL, request TEXT);
-CREATE TABLE IF NOT EXISTS turns (session TEXT, {", ".join(Turn.__struct_fields__)});
+CREATE TABLE IF NOT EXISTS turns (session TEXT, {", ".join(TurnStats.__struct_fields__)});
 CREATE INDEX IF NOT EXISTS turns_of_session ON turns (session, number);
 CREATE INDEX IF NOT EXISTS misses_of_session ON misses (session);
 CREATE INDEX IF NOT EXISTS days_of_session ON days (session);
@@ -175,19 +175,19 @@ class HistoryDB:
 
         return self._transact(read) or {}
 
-    def turns(self, session: str, num_latest: int) -> list[Turn]:
+    def turns(self, session: str, num_latest: int) -> list[TurnStats]:
         """Read a session's latest turns and all of its misses, the oldest first. Version 1's have no numbers."""
         query = (
             "SELECT * FROM turns WHERE session = :session AND (id IN (SELECT id FROM misses WHERE session = :session) "
             "OR number > (SELECT max(number) FROM turns WHERE session = :session) - :num_latest) ORDER BY number"
         )
 
-        def read(database: sqlite3.Connection) -> list[Turn]:
+        def read(database: sqlite3.Connection) -> list[TurnStats]:
             rows = database.execute(query, {"session": session, "num_latest": num_latest})
-            return msgspec.convert([dict(row) for row in rows], list[Turn])
+            return msgspec.convert([dict(row) for row in rows], list[TurnStats])
 
         unnumbered = "WHERE session = ? AND id NOT IN (SELECT id FROM turns WHERE session = ?) ORDER BY arrived"
-        return [*map(Turn.of, self._misses(unnumbered, (session, session))), *(self._transact(read) or [])]
+        return [*map(TurnStats.of, self._misses(unnumbered, (session, session))), *(self._transact(read) or [])]
 
     def latest_misses(self, count: int) -> list[Progress]:
         """Read this cache folder's latest misses, the latest last."""
@@ -315,7 +315,7 @@ def _record_turn(database: sqlite3.Connection, request: Progress) -> None:
         "(SELECT coalesce(max(number), 0) + 1 FROM turns WHERE session = :session))",
         {"session": request.session},
     ).fetchone()
-    values = structs.astuple(Turn.of(request, number))
+    values = structs.astuple(TurnStats.of(request, number))
     database.execute(f"INSERT INTO turns VALUES (?{', ?' * len(values)})", (request.session, *values))
 
 

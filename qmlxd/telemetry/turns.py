@@ -7,7 +7,7 @@ from msgspec import Struct
 from qmlxd.core.progress import Cause, Progress
 
 
-class Turn(Struct):
+class TurnStats(Struct):
     """One request of a session. Its fields are the columns of the history's `turns`, after `session`."""
 
     id: str
@@ -24,8 +24,8 @@ class Turn(Struct):
     decode_seconds: float
 
     @staticmethod
-    def of(request: Progress, number: int | None = None) -> "Turn":
-        return Turn(
+    def of(request: Progress, number: int | None = None) -> "TurnStats":
+        return TurnStats(
             id=request.id,
             number=number,
             arrived=unix_time(request.arrived),
@@ -41,10 +41,10 @@ class Turn(Struct):
         )
 
 
-def merged(stored: list[Turn], requests: list[Progress]) -> list[Turn]:
+def merged(stored: list[TurnStats], requests: list[Progress]) -> list[TurnStats]:
     """Follow the stored turns with those requests that the history lacks: it is failing, or they are open."""
     stored_ids = {turn.id for turn in stored}
-    others = {request.id: Turn.of(request) for request in requests if request.id not in stored_ids}
+    others = {request.id: TurnStats.of(request) for request in requests if request.id not in stored_ids}
     return stored + sorted(others.values(), key=lambda turn: turn.arrived)
 
 

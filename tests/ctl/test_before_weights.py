@@ -14,7 +14,7 @@ from qmlxd.ctl.doctor import before_download, model_checks, probe, tool_calls
 from qmlxd.daemon.admin import probes
 from qmlxd.engine import device
 from qmlxd.models import libraries
-from qmlxd.models.download import Download
+from qmlxd.models.downloads.download import Download
 from qmlxd.models.locate import locate
 from qmlxd.settings.settings import Settings
 from tests.support import parrots, published_configs

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from qmlxd.core.units import format_bytes
-from qmlxd.models.pulled import PulledModels
+from qmlxd.models.downloads.pulled import PulledModels
 from qmlxd.store.disk.folder import Folder
 from tests.support import wait_until
 from tests.support.small_store import running, save, text

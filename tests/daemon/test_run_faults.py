@@ -27,6 +27,6 @@ def test_its_cache_is_freed(local, failing):
 
 
 def test_a_job_that_cannot_be_admitted_holds_no_lease(local):
-    with patch("qmlxd.scheduler.queue.Proposer", side_effect=MemoryError), pytest.raises(MemoryError):
+    with patch("qmlxd.scheduler.queues.queue.Proposer", side_effect=MemoryError), pytest.raises(MemoryError):
         local.submit([user("Hi.")])
     assert not local.store._leases

@@ -10,7 +10,7 @@ from contextlib import ExitStack, suppress
 import mlx.core as mx
 import pytest
 
-from qmlxd.models.pulled import PulledModels
+from qmlxd.models.downloads.pulled import PulledModels
 from tests.support import ask, user, wait_until
 from tests.support.stand_ins import Account, Hub, digest_of, finish
 from tools.process import BIN, PATIENCE, Daemon, spawn

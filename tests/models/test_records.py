@@ -17,9 +17,9 @@ from qmlxd.core.units import GiB, format_bytes
 from qmlxd.ctl.models import config_file, recommended
 from qmlxd.ctl.models.setup import Setup
 from qmlxd.daemon.admin.model_commands import started_with
+from qmlxd.models.downloads.pulled import BeingPulledError, PulledModels
+from qmlxd.models.downloads.removal import Removal
 from qmlxd.models.names import match_name
-from qmlxd.models.pulled import BeingPulledError, PulledModels
-from qmlxd.models.removal import Removal
 from qmlxd.settings.settings import DEFAULT_MODEL, Settings
 from tests.engine.test_plans import on_a_mac
 from tests.support import ROOT

@@ -13,7 +13,7 @@ from huggingface_hub.utils import WeakFileLock
 
 from qmlxd.core.errors import TransientError, UserError
 from qmlxd.core.units import MiB
-from qmlxd.models.download import Download
+from qmlxd.models.downloads.download import Download
 from qmlxd.models.locate import NotDownloadedError, locate
 from tests.support import wait_until
 from tests.support.stand_ins import HELD_AFTER, Account, Hub, HubRequest, finish
@@ -171,8 +171,8 @@ def test_a_snapshot_that_looks_whole_serves_and_pulls_without_the_hub(hub, monke
 
 
 def test_a_silent_hub_fails_only_the_pull_of_a_model_that_may_not_be_whole(hub, monkeypatch, request):
-    monkeypatch.setattr("qmlxd.models.hub._LISTING_SECONDS", 0.1)
-    monkeypatch.setattr("qmlxd.models.hub._DRY_RUN_SECONDS", 0.1)
+    monkeypatch.setattr("qmlxd.models.downloads.hub._LISTING_SECONDS", 0.1)
+    monkeypatch.setattr("qmlxd.models.downloads.hub._DRY_RUN_SECONDS", 0.1)
     hub.silence = threading.Event()
     request.addfinalizer(hub.silence.set)
     with pytest.raises(TransientError, match="has not listed"):

@@ -361,7 +361,7 @@ def test_a_quick_restore_waits_for_no_pass_of_the_streams(four, passes, monkeypa
 
 def test_a_short_turn_takes_one_slot_of_four_long_replies_and_the_other_three_run_on(four, monkeypatch):
     short_time_slices(monkeypatch, num_steps=30)
-    monkeypatch.setattr("qmlxd.scheduler.virtual_clock.MAX_QUANTUM_SECONDS", 120)
+    monkeypatch.setattr("qmlxd.scheduler.queues.virtual_clock.MAX_QUANTUM_SECONDS", 120)
     streams = submit_all(four, [([user(f"Go on {n}.")], ENDLESS | {"session": str(n)}) for n in range(4)])
     wait_until(lambda: min(each.progress.generated for each in streams) > 150)
     assert four.ask([user("CUE_DONE")], "short").text == "All done."

@@ -5,7 +5,7 @@ import pytest
 from qmlxd.engine.engine import MlxEngine
 from qmlxd.scheduler import scheduler
 from qmlxd.scheduler.chunks import ChunkTimer
-from qmlxd.scheduler.fair_queue import time_slice
+from qmlxd.scheduler.queues.fair_queue import time_slice
 from tests.support import Local, prose, user
 
 

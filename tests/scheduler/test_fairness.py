@@ -6,8 +6,8 @@ from statistics import mean
 
 import pytest
 
-from qmlxd.scheduler.fair_queue import time_slice
-from qmlxd.scheduler.virtual_clock import MAX_QUANTUM_SECONDS
+from qmlxd.scheduler.queues.fair_queue import time_slice
+from qmlxd.scheduler.queues.virtual_clock import MAX_QUANTUM_SECONDS
 from tests.support.queue_simulation import (
     CHUNK_SECONDS,
     DECODE_RATE,

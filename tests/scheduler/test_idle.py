@@ -18,7 +18,7 @@ from qmlxd.scheduler.profiler import IdleProfiler
 from qmlxd.scheduler.spec_decode.cost_model import RowCosts
 from qmlxd.scheduler.spec_decode.timings import STEP_SIZES
 from qmlxd.settings.settings import Settings
-from qmlxd.util import pressure
+from qmlxd.util.system import pressure
 from tests.engine.test_memory import MACHINES, geometry_of
 from tests.support import Local, distance, prose, user, wait_until
 from tools.scripted_model import add_head

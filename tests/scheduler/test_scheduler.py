@@ -6,7 +6,7 @@ from itertools import pairwise
 import pytest
 
 from qmlxd.scheduler.chunks import ChunkTimer
-from qmlxd.scheduler.virtual_clock import MAX_QUANTUM_SECONDS
+from qmlxd.scheduler.queues.virtual_clock import MAX_QUANTUM_SECONDS
 from tests.support.scheduler_simulation import ENDLESS, Simulation, Work, chunk_seconds
 
 COARSE = {"step_tokens": 20}

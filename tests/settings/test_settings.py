@@ -6,7 +6,7 @@ import pytest
 from qmlxd.core.errors import UserError
 from qmlxd.core.units import GiB, parse_bytes
 from qmlxd.settings import flags, paths, settings
-from qmlxd.util import volumes
+from qmlxd.util.system import volumes
 from tests.support import ROOT
 
 

@@ -73,7 +73,7 @@ def short_time_slices(monkeypatch, num_steps=1):
     monkeypatch.setattr("qmlxd.scheduler.worker.time", clock)
     monkeypatch.setattr(Worker, "_charge", tick_and_charge)
     monkeypatch.setattr("qmlxd.scheduler.scheduler.time_slice", lambda *costs: seconds)
-    monkeypatch.setattr("qmlxd.scheduler.virtual_clock.MAX_QUANTUM_SECONDS", seconds)
+    monkeypatch.setattr("qmlxd.scheduler.queues.virtual_clock.MAX_QUANTUM_SECONDS", seconds)
 
 
 def held_here_at(position):

@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
-from qmlxd.scheduler.fair_queue import FairQueue, time_slice
+from qmlxd.scheduler.queues.fair_queue import FairQueue, time_slice
 
 CHUNK_TOKENS = 2048
 PREFILL_RATE = 360

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from types import SimpleNamespace
 
 from qmlxd.scheduler.chunks import SHORT_CHUNK, ChunkTimer
-from qmlxd.scheduler.fair_queue import FairQueue
 from qmlxd.scheduler.job import ResumeState
+from qmlxd.scheduler.queues.fair_queue import FairQueue
 from qmlxd.scheduler.run import Phase
 from qmlxd.scheduler.scheduler import Scheduler
 

@@ -5,7 +5,7 @@ import random
 import pytest
 
 from qmlxd.core.progress import Progress
-from qmlxd.scheduler.fair_queue import FairQueue
+from qmlxd.scheduler.queues.fair_queue import FairQueue
 from qmlxd.telemetry import reports
 from qmlxd.telemetry.collector import StatsCollector
 from qmlxd.telemetry.eta import Forecast

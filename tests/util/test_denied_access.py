@@ -13,7 +13,7 @@ from qmlxd.core.errors import TransientError, UserError
 from qmlxd.engine.loading.parallel import Shard
 from qmlxd.models.locate import locate
 from qmlxd.settings import settings
-from qmlxd.util import volumes
+from qmlxd.util.system import volumes
 
 
 def raising(error):

@@ -3,7 +3,7 @@ import os
 import psutil
 import pytest
 
-from qmlxd.util import page_cache
+from qmlxd.util.system import page_cache
 
 
 def test_a_files_pages_are_seen_and_can_be_dropped(tmp_path):

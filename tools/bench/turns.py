@@ -7,7 +7,7 @@ from functools import partial
 from itertools import accumulate
 from statistics import mean
 
-from qmlxd.scheduler.fair_queue import time_slice
+from qmlxd.scheduler.queues.fair_queue import time_slice
 from tools import scripted_model
 from tools.bench.rows import Row, alternate
 from tools.bench.serving import NO_DRAFTS, ours

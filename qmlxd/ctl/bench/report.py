@@ -44,7 +44,7 @@ class Model(Struct):
     can_pack: bool  # several requests can share a pass
 
 
-class Turn(Struct):
+class TurnResult(Struct):
     """A turn that adds a few tokens to a conversation: the median of its samples."""
 
     first_token_seconds: float
@@ -60,9 +60,9 @@ class ContextResult(Struct):
     prefill_tokens_per_second: float | None = None
     decode_tokens_per_second: float | None = None
     plain_decode_tokens_per_second: float | None = None  # with no drafts
-    warm_turn: Turn | None = None
-    switch: Turn | None = None  # after another conversation's turn
-    cold_switch: Turn | None = None  # the same, once the system has been asked to drop the files' pages
+    warm_turn: TurnResult | None = None
+    switch: TurnResult | None = None  # after another conversation's turn
+    cold_switch: TurnResult | None = None  # the same, once the system has been asked to drop the files' pages
     switch_skipped: Skip | None = None
 
 

@@ -19,9 +19,9 @@ from statistics import median
 from qmlxd.ctl.bench import streams, workload
 from qmlxd.ctl.bench.chat import Reply, thread_pool
 from qmlxd.ctl.bench.estimate import Speeds
-from qmlxd.ctl.bench.report import AgentsResult, ContextResult, EditResult, RestoreCheck, StreamsResult, Turn
+from qmlxd.ctl.bench.report import AgentsResult, ContextResult, EditResult, RestoreCheck, StreamsResult, TurnResult
 from qmlxd.ctl.bench.servers import Daemon, Server
-from qmlxd.ctl.bench.workload import NUM_AGENTS, NUM_SAMPLES, TURN_REPLY_TOKENS, TURN_TOKENS, Conversation, Mode
+from qmlxd.ctl.bench.workload import NUM_AGENTS, NUM_SAMPLES, TURN_REPLY_TOKENS, TURN_TOKENS, BenchConversation, Mode
 
 _PROBE_TOKENS = 200
 _PROBE_REPLY_TOKENS = 8
@@ -50,7 +50,7 @@ class Steps:
 
     def calibrate(self) -> None:
         """Warm the server up, and learn its speeds and the length of its tokens."""
-        conversation = Conversation(seed=0)
+        conversation = BenchConversation(seed=0)
         conversation.ask_for_review(0)
         self._num_frame_tokens = self._chat.first_chat(conversation.messages, _PROBE_REPLY_TOKENS).prompt_tokens or 0
         _, reply = self._begin_conversation(_PROBE_TOKENS, _PROBE_REPLY_TOKENS)
@@ -87,7 +87,7 @@ class Steps:
     def edit(self) -> EditResult:
         """Have a file rewritten with a small change, which is where drafts gain most."""
         max_tokens = self._mode.edit_tokens
-        conversation = Conversation(seed=1)
+        conversation = BenchConversation(seed=1)
         conversation.ask_for_edit(1.5 * max_tokens * self._token_characters)
         speed = self._send(conversation, max_tokens).decode_speed
         plain = self._send(conversation, max_tokens, drafts=False).decode_speed if self._can_compare_drafts else None
@@ -96,10 +96,10 @@ class Steps:
     def streams(self, size: streams.Size) -> StreamsResult:
         """Time the same replies with more and more at once. The daemon's limit follows, for these requests alone."""
 
-        def send(conversation: Conversation, num_streams: int) -> Reply:
+        def send(conversation: BenchConversation, num_streams: int) -> Reply:
             return self._send(conversation, size.reply_tokens, **self._limit(num_streams))
 
-        conversations = [Conversation(10 + number) for number in range(streams.NUM_CONVERSATIONS)]
+        conversations = [BenchConversation(10 + number) for number in range(streams.NUM_CONVERSATIONS)]
         for conversation in conversations:
             conversation.ask_for_review(self._characters(size.context - self._num_frame_tokens))
             self._send(conversation, 1)
@@ -112,8 +112,10 @@ class Steps:
     def agents(self, context: int) -> AgentsResult:
         """Give each agent its context, of which a quarter is their common system text. Then time their turns."""
         num_shared = context // 4
-        system_text = f"{workload.new_system_text()}\n{Conversation(seed=2).take_code(self._characters(num_shared))}"
-        conversations = [Conversation(3 + number, system_text) for number in range(NUM_AGENTS)]
+        system_text = (
+            f"{workload.new_system_text()}\n{BenchConversation(seed=2).take_code(self._characters(num_shared))}"
+        )
+        conversations = [BenchConversation(3 + number, system_text) for number in range(NUM_AGENTS)]
         for conversation in conversations:
             conversation.ask_for_review(self._characters(context - num_shared - self._num_frame_tokens))
             conversation.messages.append(self._send(conversation, TURN_REPLY_TOKENS).message)
@@ -131,8 +133,8 @@ class Steps:
             generated_tokens=_total([reply.generated_tokens for reply in replies]),
         )
 
-    def _work_at_once(self, conversations: list[Conversation], num_turn_tokens: int) -> list[Reply]:
-        def work(conversation: Conversation) -> list[Reply]:
+    def _work_at_once(self, conversations: list[BenchConversation], num_turn_tokens: int) -> list[Reply]:
+        def work(conversation: BenchConversation) -> list[Reply]:
             turns = range(self._mode.num_agent_turns)
             return [self._go_on(conversation, num_turn_tokens, self._mode.agent_reply_tokens) for _ in turns]
 
@@ -140,8 +142,8 @@ class Steps:
             agents = [pool.submit(work, conversation) for conversation in conversations]
             return [reply for agent in as_completed(agents) for reply in agent.result()]
 
-    def _begin_conversation(self, context: int, max_tokens: int) -> tuple[Conversation, Reply]:
-        conversation = Conversation(seed=0)
+    def _begin_conversation(self, context: int, max_tokens: int) -> tuple[BenchConversation, Reply]:
+        conversation = BenchConversation(seed=0)
         length = conversation.ask_for_review(self._characters(context - self._num_frame_tokens))
         reply = self._send(conversation, max_tokens)
         num_code_tokens = (reply.prompt_tokens or 0) - self._num_frame_tokens
@@ -149,14 +151,14 @@ class Steps:
             self._token_characters = length / num_code_tokens
         return conversation, reply
 
-    def _turn(self, conversation: Conversation, **more: object) -> Turn:
+    def _turn(self, conversation: BenchConversation, **more: object) -> TurnResult:
         time.sleep(_PAUSE_SECONDS)
         reply = self._go_on(conversation, TURN_TOKENS, TURN_REPLY_TOKENS, **more)
-        return Turn(reply.ttft, reply.computed_tokens)
+        return TurnResult(reply.ttft, reply.computed_tokens)
 
-    def _switch(self, conversation: Conversation, evict_pages: bool = False) -> Turn:
+    def _switch(self, conversation: BenchConversation, evict_pages: bool = False) -> TurnResult:
         """Take a turn after a stranger's. The daemon then holds none of it but in files."""
-        stranger = Conversation(seed=0)
+        stranger = BenchConversation(seed=0)
         stranger.ask_for_review(0)
         one_cache = self._limit(1)  # at a higher limit, the conversation would stay in memory
         self._send(stranger, 1, **one_cache)
@@ -169,13 +171,13 @@ class Steps:
         """The field that gives one request a `max_num_seqs` of its own, which only the daemon takes."""
         return {"max_num_seqs": max_num_seqs} if self._daemon else {}
 
-    def _go_on(self, conversation: Conversation, num_tokens: int, max_tokens: int, **more: object) -> Reply:
+    def _go_on(self, conversation: BenchConversation, num_tokens: int, max_tokens: int, **more: object) -> Reply:
         conversation.ask_to_go_on(self._characters(num_tokens))
         reply = self._send(conversation, max_tokens, **more)
         conversation.messages.append(reply.message)
         return reply
 
-    def _send(self, conversation: Conversation, max_tokens: int, **more: object) -> Reply:
+    def _send(self, conversation: BenchConversation, max_tokens: int, **more: object) -> Reply:
         reply = self._chat.chat(conversation.messages, max_tokens, **more)
         self.longest_context = max(self.longest_context, (reply.prompt_tokens or 0) + max_tokens)
         if reply.generated_tokens and reply.generated_tokens < max_tokens:
@@ -203,7 +205,7 @@ def _token_seconds(reply: Reply, max_tokens: int) -> float:
     return (reply.seconds - reply.ttft) / max((reply.generated_tokens or max_tokens) - 1, 1)
 
 
-def _median_turn(turns: list[Turn]) -> Turn:
+def _median_turn(turns: list[TurnResult]) -> TurnResult:
     return sorted(turns, key=lambda turn: turn.first_token_seconds)[len(turns) // 2]
 
 

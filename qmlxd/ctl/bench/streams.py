@@ -13,13 +13,13 @@ from typing import NamedTuple
 from qmlxd.ctl.bench.chat import ChatClient, Reply, thread_pool
 from qmlxd.ctl.bench.estimate import Speeds
 from qmlxd.ctl.bench.report import StreamRate
-from qmlxd.ctl.bench.workload import Conversation
+from qmlxd.ctl.bench.workload import BenchConversation
 
 NUM_STREAMS = (1, 2, 4)
 NUM_CONVERSATIONS = max(NUM_STREAMS)
 _MIN_GAIN = 1.2  # that is worth slower streams and other rounding, and is more than a short run's noise
 
-Send = Callable[[Conversation, int], Reply]  # gets the reply, with this many streams at once
+Send = Callable[[BenchConversation, int], Reply]  # gets the reply, with this many streams at once
 
 
 class Size(NamedTuple):
@@ -39,7 +39,7 @@ def predict_seconds(speeds: Speeds, size: Size) -> float:
     return NUM_CONVERSATIONS * (prefill + len(NUM_STREAMS) * reply)
 
 
-def measure(chat: ChatClient, conversations: list[Conversation], num_streams: int, send: Send) -> StreamRate:
+def measure(chat: ChatClient, conversations: list[BenchConversation], num_streams: int, send: Send) -> StreamRate:
     """Have the conversations answered in groups of `num_streams`. Every time includes the first token's."""
     replies: list[Reply] = []
     started = time.perf_counter()

@@ -73,7 +73,7 @@ def new_system_text() -> str:
     return f"{secrets.randbelow(10**12):012} is your task's number. {_ROLE}"
 
 
-class Conversation:
+class BenchConversation:
     """One agent's messages. Its code depends on `seed` alone."""
 
     def __init__(self, seed: int, system_text: str | None = None) -> None:

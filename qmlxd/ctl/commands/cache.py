@@ -15,7 +15,7 @@ from qmlxd.ctl import client
 from qmlxd.ctl.launchd import installed
 from qmlxd.ctl.output import AsJson, show
 from qmlxd.settings import paths
-from qmlxd.util import volumes
+from qmlxd.util.system import volumes
 
 app = typer.Typer(no_args_is_help=True, help="Look at or clean the cache, with the daemon running or stopped.")
 CacheDir = Annotated[str | None, typer.Option(help="The cache folder, if it is not the daemon's.")]

@@ -15,14 +15,14 @@ from qmlxd.ctl.doctor import Finding, fit, pooling, tool_calls
 from qmlxd.ctl.doctor.probe import NotKnownError, cannot_load, judge
 from qmlxd.engine.memory.plan import make_plan
 from qmlxd.engine.memory.sizes import ModelDims
+from qmlxd.models.downloads.preview import Preview, preview
 from qmlxd.models.heads import is_head
 from qmlxd.models.libraries import find_library
 from qmlxd.models.locate import NotDownloadedError, locate, read_json
 from qmlxd.models.ngram_table import ngram_table_bytes
-from qmlxd.models.preview import Preview, preview
 from qmlxd.models.task import task_of
 from qmlxd.settings.settings import Settings
-from qmlxd.util import volumes
+from qmlxd.util.system import volumes
 
 _ANY_CHUNK = 2048  # the context does not depend on it
 

@@ -22,7 +22,7 @@ from qmlxd.ctl.models.setup import Setup
 from qmlxd.settings import paths, settings
 from qmlxd.settings.settings import Settings
 from qmlxd.store.admin import listing
-from qmlxd.util import volumes
+from qmlxd.util.system import volumes
 
 _SPEED_TEST_BYTES = 128 * MiB
 _SLOW_DISK = 300 * MiB  # a second

@@ -11,10 +11,10 @@ from qmlxd.core.status import ClusterStatus, MemoryPlanStatus, Status
 from qmlxd.ctl import client
 from qmlxd.ctl.doctor import Finding, before_download, fit, pooling, tool_calls
 from qmlxd.ctl.doctor.probe import NotKnownError, inspect, unless_refused
+from qmlxd.models.downloads.preview import preview
 from qmlxd.models.heads import is_head
 from qmlxd.models.locate import NotDownloadedError, locate, locate_mtp, locate_on_disk, weight_bytes
 from qmlxd.models.names import PoolingModelError
-from qmlxd.models.preview import preview
 from qmlxd.models.task import task_of
 from qmlxd.settings.settings import Settings
 

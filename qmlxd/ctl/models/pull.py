@@ -13,13 +13,13 @@ from qmlxd.ctl.doctor.before_download import problems_before_pull
 from qmlxd.ctl.models.setup import Setup
 from qmlxd.ctl.output import note, warn
 from qmlxd.ctl.progress import watching
-from qmlxd.models import hub
-from qmlxd.models.download import Download
+from qmlxd.models.downloads import hub
+from qmlxd.models.downloads.download import Download
+from qmlxd.models.downloads.preview import spelled_as_at_hub
+from qmlxd.models.downloads.pulled import BeingPulledError
 from qmlxd.models.heads import is_head, missing_head, published_head
 from qmlxd.models.locate import is_hub_name, locate
 from qmlxd.models.names import match_name
-from qmlxd.models.preview import spelled_as_at_hub
-from qmlxd.models.pulled import BeingPulledError
 from qmlxd.models.task import task_of
 from qmlxd.settings.settings import Settings
 

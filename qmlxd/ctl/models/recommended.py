@@ -21,7 +21,7 @@ _ANY_CHUNK = 2048  # the context does not depend on it
 _SMALL_MAC = 32 * GiB
 
 
-class Candidate(NamedTuple):
+class Recommendation(NamedTuple):
     name: str
     about: str
     download_bytes: int
@@ -33,13 +33,13 @@ class Candidate(NamedTuple):
         return plan.context if plan.fits else 0
 
 
-def candidates() -> list[Candidate]:
+def candidates() -> list[Recommendation]:
     """List the file's models, the smallest first. A vision tower counts as weights, so contexts err low."""
     found = []
     for model in tomllib.loads(Path(__file__).with_suffix(".toml").read_text("utf-8"))["model"]:
         weight_bytes = round((model["gigabytes"] - model.get("ssd_gigabytes", 0)) * _GIGABYTE)
         dims = msgspec.convert(model["dims"] | {"weight_bytes": weight_bytes}, ModelDims)
-        found.append(Candidate(model["name"], model["about"], round(model["gigabytes"] * _GIGABYTE), dims))
+        found.append(Recommendation(model["name"], model["about"], round(model["gigabytes"] * _GIGABYTE), dims))
     return found
 
 

@@ -11,12 +11,12 @@ from qmlxd.ctl import client
 from qmlxd.ctl.commands.cache import maintain
 from qmlxd.ctl.launchd import installed
 from qmlxd.ctl.models.setup import Setup
-from qmlxd.models import hub
+from qmlxd.models.downloads import hub
+from qmlxd.models.downloads.pulled import PulledModel
+from qmlxd.models.downloads.removal import Removal
 from qmlxd.models.fingerprint import fingerprints
 from qmlxd.models.locate import is_hub_name, locate_on_disk, weight_bytes
 from qmlxd.models.names import match_name
-from qmlxd.models.pulled import PulledModel
-from qmlxd.models.removal import Removal
 from qmlxd.settings import paths, settings
 from qmlxd.store.admin.session_settings import SessionSettings
 from qmlxd.telemetry import log

@@ -13,8 +13,8 @@ from qmlxd.core.status import Status
 from qmlxd.ctl import client
 from qmlxd.ctl.launchd import installed
 from qmlxd.ctl.launchd.installed import Installed
+from qmlxd.models.downloads.pulled import PulledModels
 from qmlxd.models.names import match_name
-from qmlxd.models.pulled import PulledModels
 from qmlxd.settings import paths, settings
 from qmlxd.settings.settings import Settings, Table
 

@@ -13,11 +13,11 @@ from qmlxd.ctl.launchd import installed
 from qmlxd.ctl.launchd.installed import Installed
 from qmlxd.ctl.uninstall import own_files
 from qmlxd.ctl.uninstall.own_files import Group
-from qmlxd.models.pulled import PulledModels
+from qmlxd.models.downloads.pulled import PulledModels
 from qmlxd.settings import paths, settings
 from qmlxd.settings.settings import Settings
 from qmlxd.store.disk.folder import read_info, trees_in
-from qmlxd.util import volumes
+from qmlxd.util.system import volumes
 
 
 class Remains:

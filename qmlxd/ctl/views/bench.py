@@ -4,7 +4,16 @@ from collections.abc import Iterator
 
 from qmlxd.core.errors import printable
 from qmlxd.core.units import format_bytes, format_duration
-from qmlxd.ctl.bench.report import AgentsResult, ContextResult, Model, Report, RestoreCheck, Skip, StreamsResult, Turn
+from qmlxd.ctl.bench.report import (
+    AgentsResult,
+    ContextResult,
+    Model,
+    Report,
+    RestoreCheck,
+    Skip,
+    StreamsResult,
+    TurnResult,
+)
 
 _ABSENT = "-"
 _MAX_COLD_SHARE = 0.1  # of the files' pages. With more in memory, a switch does not show the disk's speed
@@ -115,19 +124,19 @@ def _advice(streams: StreamsResult, model: Model) -> str:
     return f"**{verb} `max_num_seqs = {best}`** if several agents work at once. {cost}"
 
 
-def _turn(turn: Turn | None, result: ContextResult) -> str:
+def _turn(turn: TurnResult | None, result: ContextResult) -> str:
     if not turn:
         return _ABSENT
     is_miss = (turn.computed_tokens or 0) > (result.prompt_tokens or result.context) / 2
     return _time(turn.first_token_seconds) + (" (miss)" if is_miss else "")
 
 
-def _unless_warm(turn: Turn | None) -> str:
+def _unless_warm(turn: TurnResult | None) -> str:
     share = turn.page_cache_share if turn else None
     return f" ({share:.0%} warm)" if share is not None and share < 1 - _MAX_COLD_SHARE else ""
 
 
-def _if_cold(turn: Turn | None) -> Turn | None:
+def _if_cold(turn: TurnResult | None) -> TurnResult | None:
     is_cold = turn and turn.page_cache_share is not None and turn.page_cache_share <= _MAX_COLD_SHARE
     return turn if is_cold else None
 

@@ -38,7 +38,7 @@ from qmlxd.scheduler.diagnostics.selftest import check_restore
 from qmlxd.store import scratch
 from qmlxd.store.store import StoreOptions
 from qmlxd.telemetry.collector import StatsCollector
-from qmlxd.util import page_cache
+from qmlxd.util.system import page_cache
 from qmlxd.util.threads import run_in_thread
 
 log = structlog.get_logger()
@@ -48,7 +48,7 @@ _HELD_HEADERS = [(b"content-type", b"text/event-stream")]  # the server probes o
 _NUM_STATES = 12  # that a benchmark's conversations hold at once, besides those of the intervals
 
 
-class Benchmark:
+class BenchmarkSession:
     """One run of `qmlxctl bench` on one model, with its scratch store."""
 
     def __init__(self, served_model: ServedModel, max_num_seqs: int, loader: ModelLoader, tasks: Tasks) -> None:
@@ -141,7 +141,7 @@ class BenchmarkCommands:
         self._swapper = swapper
         self._collector = collector
         self._tasks = tasks
-        self._running: Benchmark | None = None
+        self._running: BenchmarkSession | None = None
         self._changing = anyio.Lock()  # held while a benchmark or its store begins or ends
         self._num_ended_before = 0  # of the users' requests
 
@@ -181,7 +181,7 @@ class BenchmarkCommands:
             await self._tasks.ending.wait()
             await send({"type": "http.response.body", "body": b""})
 
-    async def end(self, benchmark: Benchmark | None = None) -> None:
+    async def end(self, benchmark: BenchmarkSession | None = None) -> None:
         """End this benchmark if it still runs, or by default any."""
         async with self._changing:
             if self._running and benchmark in (None, self._running):
@@ -191,9 +191,9 @@ class BenchmarkCommands:
                 log.info("a benchmark has ended")
 
     @asynccontextmanager
-    async def _benchmark(self, served_model: ServedModel, max_num_seqs: int | None) -> AsyncIterator[Benchmark]:
+    async def _benchmark(self, served_model: ServedModel, max_num_seqs: int | None) -> AsyncIterator[BenchmarkSession]:
         await self._swapper.load(served_model)
-        benchmark = Benchmark(served_model, served_model.max_num_seqs(max_num_seqs), self._loader, self._tasks)
+        benchmark = BenchmarkSession(served_model, served_model.max_num_seqs(max_num_seqs), self._loader, self._tasks)
         try:
             with anyio.CancelScope(shield=True):
                 await self._begin(benchmark)
@@ -206,7 +206,7 @@ class BenchmarkCommands:
         if self._running:
             raise UserError("another benchmark is running")
 
-    async def _begin(self, benchmark: Benchmark) -> None:
+    async def _begin(self, benchmark: BenchmarkSession) -> None:
         async with self._changing:
             self._refuse_a_second()
             self._running = benchmark

@@ -15,7 +15,7 @@ from qmlxd.daemon.models.loader import ModelLoader
 from qmlxd.daemon.models.registry import ModelEntry, ModelRegistry
 from qmlxd.daemon.models.swapper import ModelSwapper
 from qmlxd.daemon.sidecar.sidecar import Sidecar
-from qmlxd.models.download import Download
+from qmlxd.models.downloads.download import Download
 from qmlxd.models.locate import NotDownloadedError
 from qmlxd.settings.settings import Settings
 from qmlxd.store.admin import listing

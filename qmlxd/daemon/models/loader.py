@@ -28,14 +28,14 @@ from qmlxd.prompt.files.processor import DocumentProcessor
 from qmlxd.prompt.images.hash_cache import ImageHashCache
 from qmlxd.scheduler.context import ModelContext, WorkerContext
 from qmlxd.scheduler.profiler import IdleProfiler
-from qmlxd.scheduler.queue import RequestQueue
+from qmlxd.scheduler.queues.queue import RequestQueue
 from qmlxd.scheduler.spare_memory import SpareMemory
 from qmlxd.scheduler.worker import Worker
 from qmlxd.settings.settings import Settings
 from qmlxd.store.disk.folder import COSTS_FILE, WEIGHTS_FILE, Folder
 from qmlxd.telemetry.collector import StatsCollector
-from qmlxd.util import heap
 from qmlxd.util.heartbeat import WorkerHeartbeat
+from qmlxd.util.system import heap
 from qmlxd.util.threads import SingleThreadExecutor, run_in_thread
 
 log = structlog.get_logger()

@@ -17,9 +17,9 @@ from qmlxd.core.pooling import ModelTask
 from qmlxd.core.request import Defaults, Sampling
 from qmlxd.daemon.models.loader import ModelLoader
 from qmlxd.daemon.models.served_model import ServedModel
+from qmlxd.models.downloads.pulled import PulledModels
 from qmlxd.models.locate import NotDownloadedError, locate_on_disk
 from qmlxd.models.names import PoolingModelError, match_name
-from qmlxd.models.pulled import PulledModels
 from qmlxd.models.task import task_of
 from qmlxd.settings.settings import Settings, Table
 from qmlxd.util.threads import run_in_thread

@@ -26,7 +26,7 @@ from qmlxd.scheduler.cache.no_store import NO_STORE
 from qmlxd.scheduler.diagnostics.selftest import check_restore, scratch_store
 from qmlxd.scheduler.input_processor import InputProcessor
 from qmlxd.scheduler.job import Emit, Job
-from qmlxd.scheduler.queue import RequestQueue
+from qmlxd.scheduler.queues.queue import RequestQueue
 from qmlxd.scheduler.worker import Worker
 from qmlxd.settings.settings import Settings
 from qmlxd.store.store import Store

@@ -22,10 +22,20 @@ from structlog.typing import EventDict
 
 from qmlxd.core.errors import RequestError, one_line
 from qmlxd.daemon.sidecar import messages
-from qmlxd.daemon.sidecar.messages import Answer, Cancel, Events, Load, Loaded, Serve, ToChild, ToDaemon, Unload
+from qmlxd.daemon.sidecar.messages import (
+    Answer,
+    Cancel,
+    Events,
+    Loaded,
+    LoadModel,
+    Serve,
+    ToChild,
+    ToDaemon,
+    UnloadModel,
+)
 from qmlxd.daemon.tasks import Task, Tasks
 from qmlxd.engine.protocol import DeviceError
-from qmlxd.util import heap
+from qmlxd.util.system import heap
 from qmlxd.util.threads import run_in_thread
 
 log = structlog.get_logger()
@@ -83,9 +93,9 @@ class _Child:
 
     def _receive(self, message: ToChild) -> None:
         match message:
-            case Load():
+            case LoadModel():
                 self._loads[message.key] = self._tasks.start("a load", partial(self._load, message))
-            case Unload(key):
+            case UnloadModel(key):
                 del self._loads[key]
                 self._tasks.start("an unload", partial(self._unload, key))
             case Serve():
@@ -96,7 +106,7 @@ class _Child:
 
     async def send_heartbeats(self) -> None:
         while True:
-            self._pipe.send(messages.Heartbeat(self._active_bytes()))
+            self._pipe.send(messages.Alive(self._active_bytes()))
             await anyio.sleep(messages.HEARTBEAT_SECONDS)
 
     def _active_bytes(self) -> int:
@@ -106,7 +116,7 @@ class _Child:
 
         return device.memory().active_bytes
 
-    async def _load(self, message: Load) -> None:
+    async def _load(self, message: LoadModel) -> None:
         async with self._changing:
             try:
                 self._runners[message.key] = await _load_runner(message, self._tasks)
@@ -146,7 +156,7 @@ class _Child:
             del self._requests[message.id]
 
 
-async def _load_runner(message: Load, tasks: Tasks) -> Runner:
+async def _load_runner(message: LoadModel, tasks: Tasks) -> Runner:
     """Import only what this kind of model needs, since the first request waits for it."""
     if message.task == "generate":
         from qmlxd.daemon.sidecar.resident import ResidentRunner

@@ -14,7 +14,7 @@ HEADER_BYTES = 8  # the length of the pickle that follows
 HEARTBEAT_SECONDS = 1
 
 
-class Load(NamedTuple):
+class LoadModel(NamedTuple):
     """It is answered by `Loaded`. Requests for the model may follow at once."""
 
     key: int  # new for each load
@@ -23,7 +23,7 @@ class Load(NamedTuple):
     settings: Settings
 
 
-class Unload(NamedTuple):
+class UnloadModel(NamedTuple):
     key: int
 
 
@@ -74,7 +74,7 @@ class Events(NamedTuple):
     num_reused: int
 
 
-class Heartbeat(NamedTuple):
+class Alive(NamedTuple):
     active_bytes: int  # of MLX
 
 
@@ -83,8 +83,8 @@ class LogLine(NamedTuple):
     fields: dict[str, Any]
 
 
-ToChild = Load | Unload | Serve | Cancel
-ToDaemon = Loaded | Answer | Events | Heartbeat | LogLine
+ToChild = LoadModel | UnloadModel | Serve | Cancel
+ToDaemon = Loaded | Answer | Events | Alive | LogLine
 
 
 def encode(message: ToChild | ToDaemon) -> bytes:

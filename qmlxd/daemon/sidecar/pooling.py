@@ -9,7 +9,7 @@ import anyio
 from qmlxd.core.pooling import PoolingRequest
 from qmlxd.core.units import MiB
 from qmlxd.daemon import watchdog
-from qmlxd.daemon.sidecar.messages import Answer, Load, Serve
+from qmlxd.daemon.sidecar.messages import Answer, LoadModel, Serve
 from qmlxd.daemon.tasks import Tasks
 from qmlxd.util.heartbeat import WorkerHeartbeat
 from qmlxd.util.steps import Stepper
@@ -34,7 +34,7 @@ class PoolingRunner:
         self._watchdog = tasks.start("the watchdog", partial(self._watch, stall_seconds))
 
     @classmethod
-    async def load(cls, message: Load, tasks: Tasks) -> Self:
+    async def load(cls, message: LoadModel, tasks: Tasks) -> Self:
         runner = cls(tasks, message.settings.stall_seconds)
         try:
             await runner._thread.run(runner._load, message)
@@ -71,7 +71,7 @@ class PoolingRunner:
 
     # On the model's thread, which imports MLX.
 
-    def _load(self, message: Load) -> None:
+    def _load(self, message: LoadModel) -> None:
         from qmlxd.engine import device
         from qmlxd.engine.pooling.model import PoolingModel
 

@@ -14,13 +14,13 @@ from qmlxd.daemon.models.loading import mlx_engine, warm_up
 from qmlxd.daemon.models.served_model import CANCELLED, ModelFiles, ServedModel
 from qmlxd.daemon.models.worker_tasks import WorkerTasks
 from qmlxd.daemon.preparer import RequestPreparer
-from qmlxd.daemon.sidecar.messages import Answer, CountTokens, Events, Generate, Load, Queued, Serve
+from qmlxd.daemon.sidecar.messages import Answer, CountTokens, Events, Generate, LoadModel, Queued, Serve
 from qmlxd.daemon.tasks import Tasks
 from qmlxd.prompt.files.processor import DocumentProcessor
 from qmlxd.prompt.images.hash_cache import ImageHashCache
 from qmlxd.scheduler.cache.no_store import NO_STORE
 from qmlxd.scheduler.context import ModelContext, WorkerContext
-from qmlxd.scheduler.queue import RequestQueue
+from qmlxd.scheduler.queues.queue import RequestQueue
 from qmlxd.scheduler.worker import Worker
 from qmlxd.telemetry.collector import StatsCollector
 from qmlxd.telemetry.history import HistoryDB
@@ -38,7 +38,7 @@ class ResidentRunner:
         self._worker_tasks = WorkerTasks(served_model, worker, thread, tasks)
 
     @classmethod
-    async def load(cls, message: Load, tasks: Tasks) -> Self:
+    async def load(cls, message: LoadModel, tasks: Tasks) -> Self:
         thread = SingleThreadExecutor("worker")
         served_model, worker = await thread.run(_load, message)
         return cls(served_model, worker, thread, tasks)
@@ -77,7 +77,7 @@ class ResidentRunner:
         self._thread.close()
 
 
-def _load(message: Load) -> tuple[ServedModel, Worker]:
+def _load(message: LoadModel) -> tuple[ServedModel, Worker]:
     """Load the model on its worker's thread. Raises UserError."""
     engine = mlx_engine(message.folder, message.settings)
     model_info = engine.describe()

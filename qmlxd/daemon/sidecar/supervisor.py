@@ -158,7 +158,7 @@ class Supervisor:
         model.load_seconds_left = max_read_seconds(source.settings, footprint.weight_bytes)
         model.key = next(self._keys)
         settings = replace(source.settings, api_key=None)
-        self._running_process().send(messages.Load(model.key, source.folder, source.task, settings))
+        self._running_process().send(messages.LoadModel(model.key, source.folder, source.task, settings))
 
     def _check_room(self, model: SmallModel, name: str) -> None:
         assert model.footprint
@@ -188,7 +188,7 @@ class Supervisor:
         model.state = "unloaded"
         self._spare_memory.reduce_loan(_total_bytes(self._in_memory))
         if self._in_memory:
-            self.process.send(messages.Unload(model.key))
+            self.process.send(messages.UnloadModel(model.key))
         else:
             self.process.kill()
             self.process = None
@@ -238,7 +238,7 @@ class Supervisor:
                 for model in self._in_memory:
                     if model.key == key:
                         self._record_load(model, error)
-            case messages.Heartbeat(active_bytes):
+            case messages.Alive(active_bytes):
                 self.active_bytes = active_bytes
                 self._unload_idle_models()
                 self._end_stalled_load()

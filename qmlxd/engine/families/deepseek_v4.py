@@ -9,7 +9,7 @@ from mlx_vlm.models.deepseek_v4.language import Indexer
 from qmlxd.core.request import Json
 from qmlxd.engine.families.vlm import VlmArchitecture
 from qmlxd.engine.kv.adapters.base import Arrays, present
-from qmlxd.engine.kv.adapters.sparse import PoolingAdapter
+from qmlxd.engine.kv.adapters.sparse import PoolingCacheAdapter
 
 _OVERLAPPING_RATIO = 4
 
@@ -76,7 +76,7 @@ class OverlappingPoolingCache(PoolingCache):  # type: ignore[misc]
         return super().update_and_fetch(rows if self.pooled is None else rows[:, 1:])
 
 
-class OverlappingPoolingAdapter(PoolingAdapter, adapts=[f"{__name__}.OverlappingPoolingCache"]):
+class OverlappingPoolingAdapter(PoolingCacheAdapter, adapts=[f"{__name__}.OverlappingPoolingCache"]):
     """Saves the last window with the state."""
 
     def state(self) -> Arrays:

@@ -13,7 +13,7 @@ from qmlxd.core.tokens import Tokens
 from qmlxd.scheduler.cache.pool import CachePool
 from qmlxd.scheduler.context import best_effort
 from qmlxd.scheduler.job import Job
-from qmlxd.scheduler.queue import RequestQueue
+from qmlxd.scheduler.queues.queue import RequestQueue
 from qmlxd.store.disk.read_ahead import advise_will_read
 
 

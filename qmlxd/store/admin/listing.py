@@ -18,7 +18,7 @@ from qmlxd.store.index.sessions import stored_sessions
 from qmlxd.store.index.tree import Counts, Tree
 from qmlxd.store.meta import is_turn_index_of
 from qmlxd.store.store import Store
-from qmlxd.util import volumes
+from qmlxd.util.system import volumes
 
 
 class IdleTree(NamedTuple):

@@ -18,7 +18,7 @@ from msgspec.structs import replace
 
 from qmlxd.core.errors import UserError
 from qmlxd.store.disk.record import FORMAT
-from qmlxd.util import volumes
+from qmlxd.util.system import volumes
 
 log = structlog.get_logger()
 T = TypeVar("T")

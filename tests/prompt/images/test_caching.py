@@ -13,7 +13,7 @@ from qmlxd.core.tokens import IMAGE
 from qmlxd.core.units import GiB, MiB
 from qmlxd.engine import device
 from qmlxd.engine.engine import MlxEngine
-from qmlxd.engine.families.qwen3_5 import encoder
+from qmlxd.engine.families.qwen3_5.images import encoder
 from qmlxd.engine.memory.plan import make_plan
 from qmlxd.scheduler.spec_decode.lookup import PromptLookup
 from qmlxd.settings.settings import Settings

@@ -14,8 +14,9 @@ from hypothesis import strategies as st
 
 from qmlxd.core.images import ImageGrid, ImageSpan
 from qmlxd.engine.engine import MlxEngine
-from qmlxd.engine.families.qwen3_5 import mrope, vision
-from qmlxd.engine.families.qwen3_5.vision_files import is_vision_weight
+from qmlxd.engine.families.qwen3_5 import mrope
+from qmlxd.engine.families.qwen3_5.images import vision
+from qmlxd.engine.families.qwen3_5.images.vision_files import is_vision_weight
 from qmlxd.engine.loading import model as engine_model
 from qmlxd.scheduler.input_processor import InputProcessor
 from qmlxd.settings.settings import Settings

@@ -11,8 +11,8 @@ from mlx_lm.models import qwen3_5, qwen3_next
 from qmlxd.core.request import Json
 from qmlxd.engine import device
 from qmlxd.engine.architecture import Architecture, ForwardInput, ForwardOutput, ImageEncoder, Mask, MTPHead
-from qmlxd.engine.families.qwen3_5.encoder import open_vision_encoder
 from qmlxd.engine.families.qwen3_5.gated_delta import RollbackTape
+from qmlxd.engine.families.qwen3_5.images.encoder import open_vision_encoder
 from qmlxd.engine.families.qwen3_5.layers import QwenLayers
 from qmlxd.engine.families.qwen3_5.model import shard_qwen3_5
 from qmlxd.engine.families.qwen3_5.mtp import Qwen35MTPHead

@@ -5,7 +5,7 @@ from typing import Any
 import mlx.core as mx
 from mlx_lm.models import qwen3_5
 
-from qmlxd.engine.families.qwen3_5.vision_files import is_vision_weight
+from qmlxd.engine.families.qwen3_5.images.vision_files import is_vision_weight
 from qmlxd.engine.loading.weights import Weights
 
 

@@ -17,7 +17,7 @@ from qmlxd.core.tokens import IMAGE
 from qmlxd.engine import device
 from qmlxd.engine.architecture import ForwardInput, ForwardOutput, ImageEncoder, Mask, MTPHead
 from qmlxd.engine.families.qwen3_5 import mrope
-from qmlxd.engine.families.qwen3_5.encoder import open_vision_encoder
+from qmlxd.engine.families.qwen3_5.images.encoder import open_vision_encoder
 from qmlxd.engine.families.qwen4.indexer import bound_indexers
 from qmlxd.engine.families.qwen4.ngram_table import NgramTable
 from qmlxd.engine.families.qwen4.rollback import RecordingCache

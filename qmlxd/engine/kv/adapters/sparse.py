@@ -50,7 +50,7 @@ class DeepseekV41Adapter(CacheAdapter, adapts=["mlx_lm.models.deepseek_v41.Layer
         self.cache.offset = position
 
 
-class PoolingAdapter(CacheAdapter, adapts=["mlx_vlm.models.cache.PoolingCache"]):
+class PoolingCacheAdapter(CacheAdapter, adapts=["mlx_vlm.models.cache.PoolingCache"]):
     """Pooled KV or index keys, and the tokens of the pool that is still open: DeepSeek V4 and GLM-5.3-Flash."""
 
     can_trim = False

@@ -22,7 +22,7 @@ from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from qmlxd.core.errors import TransientError, UserError
 from qmlxd.core.request import Json
-from qmlxd.models.hub import OTHER_RUNTIMES, fetched_bytes
+from qmlxd.models.downloads.hub import OTHER_RUNTIMES, fetched_bytes
 from qmlxd.models.locate import (
     MODEL_PATTERNS,
     MTP_PATTERNS,

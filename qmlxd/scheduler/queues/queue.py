@@ -10,8 +10,8 @@ from qmlxd.core.status import Priority
 from qmlxd.engine.protocol import LatencyProfile
 from qmlxd.scheduler.context import ModelContext, best_effort
 from qmlxd.scheduler.diagnostics import excerpts
-from qmlxd.scheduler.fair_queue import FairQueue
 from qmlxd.scheduler.job import Job, JobStatus
+from qmlxd.scheduler.queues.fair_queue import FairQueue
 from qmlxd.scheduler.spec_decode.proposer import Proposer
 from qmlxd.store.meta import ConversationKey
 from qmlxd.telemetry.collector import StatsCollector

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from huggingface_hub.file_download import are_symlinks_supported, repo_folder_name
 
-from qmlxd.models.pulled import PulledModel
-from qmlxd.util import volumes
+from qmlxd.models.downloads.pulled import PulledModel
+from qmlxd.util.system import volumes
 
 _BOOKKEEPING = ("refs", "trees", ".no_exist")  # the library's notes on a repository
 

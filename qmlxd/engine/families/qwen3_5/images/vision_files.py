@@ -10,7 +10,7 @@ from msgspec import Meta, Struct, field
 
 from qmlxd.core.images import Colour, ImageConfig
 from qmlxd.core.request import Json
-from qmlxd.engine.families.qwen3_5.vision import VisionConfig
+from qmlxd.engine.families.qwen3_5.images.vision import VisionConfig
 from qmlxd.engine.loading.weights import Weights
 from qmlxd.models.locate import read_json
 

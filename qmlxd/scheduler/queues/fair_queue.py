@@ -46,7 +46,7 @@ from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 from qmlxd.core.status import Priority
-from qmlxd.scheduler.virtual_clock import MAX_QUANTUM_SECONDS, VirtualClock
+from qmlxd.scheduler.queues.virtual_clock import MAX_QUANTUM_SECONDS, VirtualClock
 
 T = TypeVar("T", bound=Hashable)
 

@@ -5,9 +5,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from qmlxd.core.status import DownloadStatus
-from qmlxd.models.hub import OnFetch
+from qmlxd.models.downloads.hub import OnFetch
+from qmlxd.models.downloads.repair import complete_snapshot
 from qmlxd.models.locate import NotDownloadedError, locate, locate_mtp
-from qmlxd.models.repair import complete_snapshot
 
 
 class Download:

@@ -19,8 +19,8 @@ from qmlxd.core.images import ImageGrid
 from qmlxd.core.request import Json
 from qmlxd.core.units import MiB, format_bytes
 from qmlxd.engine import device
-from qmlxd.engine.families.qwen3_5.vision import PatchGrid, VisionConfig, VisionModel, sanitize
-from qmlxd.engine.families.qwen3_5.vision_files import has_vision_weights, read_image_config, read_vision_weights
+from qmlxd.engine.families.qwen3_5.images.vision import PatchGrid, VisionConfig, VisionModel, sanitize
+from qmlxd.engine.families.qwen3_5.images.vision_files import has_vision_weights, read_image_config, read_vision_weights
 from qmlxd.engine.loading.weights import Weights, WeightsError, load_weights, model_changed, parameter_bytes
 from qmlxd.engine.memory.plan import MemoryPlan
 from qmlxd.models.fingerprint import FileWatch

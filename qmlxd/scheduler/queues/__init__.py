@@ -1,0 +1,1 @@
+"""Holds the waiting jobs, and shares the worker among their sessions."""

@@ -1,0 +1,1 @@
+"""Asks the operating system about memory, disks and the page cache."""
