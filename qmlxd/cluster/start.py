@@ -5,8 +5,11 @@ On the ring, ranks can be started without `mlx.launch`. Start rank 0 first, sinc
     echo '[["192.168.0.1:5000"], ["192.168.0.2:5000"]]' > ring.json
     MLX_HOSTFILE=ring.json MLX_RANK=0 qmlxd serve MODEL --cluster pipeline
 
-There is no HTTP port until all have joined. Each rank has its own `model` path and `wired_limit`. The settings in
-`identity.py` must agree, and for the rest rank 0's count.
+There is no HTTP port until all have joined. If rank 0 stays at `waiting for the other ranks`, read their stderr and
+compare the hostfiles.
+
+Each rank has its own `model` path and `wired_limit`. The settings in `identity.py` must agree, and for the rest
+rank 0's count.
 """
 
 import os
