@@ -243,7 +243,8 @@ def test_pull_stops_before_the_weights_unless_forced_and_imports_no_model_librar
     account = Account(tmp_path)
     account.env |= hub.env
     refused = account.run(sys.executable, "-X", "importtime", BIN / "qmlxctl", "pull", NAME)
-    *imports, said = refused.stderr.splitlines()
+    imports = [line for line in refused.stderr.splitlines() if line.startswith("import time:")]
+    said = [line for line in refused.stderr.splitlines() if line not in imports][-1]
     assert refused.returncode == 1 and "architecture 'novel'" in said
     packages = {line.rpartition("|")[2].strip().partition(".")[0] for line in imports}
     assert "huggingface_hub" in packages
