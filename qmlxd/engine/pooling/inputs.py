@@ -5,7 +5,6 @@ text could steer, and there every text is spelled out.
 """
 
 import re
-from collections import Counter
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -34,9 +33,6 @@ _FOREIGN_TOKENS = (
     "Send text, or the ids of this model's own tokenizer, with its special tokens or as one flat array. "
     "LangChain's OpenAIEmbeddings sends OpenAI's ids unless it has check_embedding_ctx_length=False"
 )
-_MAX_CHANGED_SHARE = 0.02  # of a model's own ids, when their text is encoded again: a chunk may begin inside a word
-_MIN_CHECKED_TOKENS = 8  # fewer of another tokenizer's often come back unchanged
-_TIKTOKEN_VOCAB_SIZE = 100_256  # a vocabulary this large has all of its ids, and a line of them often reads as its own
 
 
 class Sequence(NamedTuple):
@@ -87,8 +83,7 @@ class EmbedInputs:
 
     def __init__(self, tokenizer: Any, config: PoolingConfig) -> None:
         self._config = config
-        self._tokenizer = tokenizer.backend_tokenizer
-        self._reader = _Reader(self._tokenizer, config.max_length)
+        self._reader = _Reader(tokenizer.backend_tokenizer, config.max_length)
         self._frame = _frame_of(tokenizer, "a")
         if config.is_pooling_assumed and not self._frame.end:  # Qwen's first tokenizer left this to the caller
             self._frame = self._frame._replace(end=[single_token(tokenizer, _QWEN_END_OF_TEXT)])
@@ -96,7 +91,7 @@ class EmbedInputs:
     def build(self, request: EmbedRequest) -> Steps[list[Sequence]]:
         frame = self._frame
         room = _room(self._config, frame, request.truncation)
-        yield from self._check_tokens(request)
+        self._check_tokens(request)
         sequences = []
         for index, given in enumerate(request.inputs):
             if isinstance(given, str):
@@ -118,25 +113,18 @@ class EmbedInputs:
             tokens = tokens[len(start) :]
         return tokens[: -len(end)] if end and tokens[-len(end) :] == end else tokens
 
-    def _check_tokens(self, request: EmbedRequest) -> Steps[None]:
-        """Refuse another tokenizer's ids. They are past the vocabulary, or ours encodes their text as other ids."""
+    def _check_tokens(self, request: EmbedRequest) -> None:
+        """Refuse ids that are past the vocabulary, or that may be tiktoken's and would give a wrong vector."""
         vocab_size = self._config.model["vocab_size"]
-        num_checked = num_changed = 0
         for index, given in enumerate(request.inputs):
             if isinstance(given, str):
                 continue
             if foreign := [token for token in given if not 0 <= token < vocab_size]:
                 problem = f"input {index} has the token {foreign[0]}, but the model's vocabulary has {vocab_size}"
                 raise RequestError(f"{problem}. {_FOREIGN_TOKENS}", param="input")
-            is_bare = len(self._unframed(given)) == len(given)
-            if request.may_be_tiktoken and is_bare:
-                tokens = given[: self._config.max_length]
-                again = yield from self._reader.read(self._tokenizer.decode(tokens, skip_special_tokens=False))
-                num_checked += len(tokens)
-                num_changed += (Counter(tokens) - Counter(again.tokens)).total()
-        can_tell = num_checked >= _MIN_CHECKED_TOKENS and vocab_size < _TIKTOKEN_VOCAB_SIZE
-        if num_checked and (not can_tell or num_changed > _MAX_CHANGED_SHARE * num_checked):
-            raise RequestError(f"these ids may be another tokenizer's. {_FOREIGN_TOKENS}", param="input")
+            if request.may_be_tiktoken and self._unframed(given) == given:
+                problem = f"input {index} has no special tokens, so its ids may be another tokenizer's"
+                raise RequestError(f"{problem}. {_FOREIGN_TOKENS}", param="input")
 
 
 class RerankInputs:

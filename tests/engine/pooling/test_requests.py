@@ -30,9 +30,11 @@ def test_token_input_gives_its_texts_vector_with_or_without_special_tokens(tiny,
     text = "the text of a chunk"
     tokens, bare = tokenizer.encode(text), tokenizer.encode(text, add_special_tokens=False)
     inputs = [text, tokens, bare, tokens[:-1]]
-    result = embed(tiny(name), inputs, may_be_tiktoken=True)
+    result = embed(tiny(name), inputs)
     np.testing.assert_allclose(result.values, result.values[[0] * len(inputs)], atol=1e-6)
     assert result.num_tokens == len(inputs) * len(tokens)
+    assert embed(tiny(name), [tokens], may_be_tiktoken=True).num_tokens == len(tokens)
+    assert "input 1 has no special tokens" in refusal(embed, tiny(name), [tokens, bare], may_be_tiktoken=True).message
     message = refusal(embed, tiny(name), [tokens, [320, *tokens]]).message
     assert "input 1 has the token 320" in message and "check_embedding_ctx_length=False" in message
 
@@ -46,17 +48,6 @@ def test_langchains_ids_are_refused_though_the_vocabulary_has_them(tiny, tiktoke
     model = tiny("sentence-transformers/all-MiniLM-L6-v2")
     assert "check_embedding_ctx_length=False" in refusal(embed, model, [tiktoken_ids], may_be_tiktoken=True).message
     assert embed(model, [tiktoken_ids]).num_tokens == len(tiktoken_ids) + 2
-
-
-def test_ids_in_langchains_shape_need_special_tokens_where_the_vocabulary_has_all_of_tiktokens(
-    tiny, folder_of, monkeypatch
-):
-    model = tiny("qwen-embedder")
-    tokenizer = AutoTokenizer.from_pretrained(folder_of("qwen-embedder"))
-    bare = tokenizer.encode("the text of a chunk", add_special_tokens=False)
-    monkeypatch.setitem(model._embed_inputs._config.model, "vocab_size", 151_669)
-    assert "special tokens" in refusal(embed, model, [bare], may_be_tiktoken=True).message
-    assert embed(model, [tokenizer.encode("the text of a chunk")], may_be_tiktoken=True).num_tokens == len(bare) + 1
 
 
 def test_a_text_over_the_length_is_refused_unless_it_may_be_cut(tiny, folder_of):
