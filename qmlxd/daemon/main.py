@@ -56,15 +56,13 @@ from qmlxd.telemetry.history import HistoryDB
 from qmlxd.telemetry.history_writer import HistoryWriter
 from qmlxd.util.deadline import call_with_deadline
 from qmlxd.util.system import heap
-from qmlxd.util.threads import run_in_thread
+from qmlxd.util.threads import GIL_SWITCH_SECONDS, run_in_thread
 
 log = structlog.get_logger()
 _LAST_ANSWER_SECONDS = 3  # for the servers to send what they have
 _HEAD_SECONDS = 10
 _HEAD_SECONDS_AFTER_DOWNLOAD = 300
 _OPENING_SECONDS = 30  # how long the default model waits for the others to be opened
-# After each MLX call the worker waits this long for a thread that is busy with a large request. Python's own is 5 ms.
-_GIL_SWITCH_SECONDS = 0.001
 
 
 def run(settings: Settings, launchd: bool, log_notices: Callable[[], None], cluster: Cluster | None = None) -> int:
@@ -73,7 +71,7 @@ def run(settings: Settings, launchd: bool, log_notices: Callable[[], None], clus
     `log_notices` is called once it is ready, because its lines would be noise before a failure to start.
     """
     heap.cap_free_heap()
-    sys.setswitchinterval(_GIL_SWITCH_SECONDS)
+    sys.setswitchinterval(GIL_SWITCH_SECONDS)
     failure = anyio.run(_run, settings, launchd, log_notices, cluster)
     if failure and isinstance(failure.error, UserError):
         raise failure.error

@@ -126,6 +126,10 @@ class Settings(Struct, frozen=True):
             tables.append(Table(table.name, {"model": model} | table.values) if model else table)
         return replace(self, models=tuple(tables))
 
+    def for_model(self, model: str) -> "Settings":
+        """Return the settings that a table with only this `model` would have."""
+        return replace(self, models=(Table(model, {"model": model}),)).by_name()[model]
+
     def by_name(self) -> dict[str, "Settings"]:
         """Return the settings of each served name, the default first. A table with its name replaces the default."""
         named = {self.model_name: self}

@@ -9,6 +9,8 @@ import anyio
 
 T = TypeVar("T")
 Arguments = TypeVarTuple("Arguments")
+# After each MLX call the worker waits this long for a thread that is busy with a large request. Python's own is 5 ms.
+GIL_SWITCH_SECONDS = 0.001
 
 
 class SingleThreadExecutor(ThreadPoolExecutor):

@@ -60,11 +60,11 @@ def recommend(status: Status | None, memory_gib: int | None = None) -> Json:
         working_set = memory_bytes * 3 // 4  # as engine/device.py has it for a CPU
     if status and status.memory and not (memory_gib or status.cluster):
         working_set = status.memory.working_set_bytes
-    rows: list[Json] = [
-        {"name": each.name, "about": each.about, "size_bytes": each.download_bytes, "context": context}
-        for each in candidates()
-        if (context := each.context(working_set))
-    ]
+    rows: list[Json] = []
+    for each in candidates():
+        context = each.context(working_set)
+        if context:
+            rows.append({"name": each.name, "about": each.about, "size_bytes": each.download_bytes, "context": context})
     models = [row for row in rows if row["context"] >= SHORT_CONTEXT] or rows[:1]
     return {"memory_bytes": memory_bytes, "working_set_bytes": working_set, "models": models}
 

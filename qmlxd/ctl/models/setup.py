@@ -5,8 +5,6 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from msgspec.structs import replace
-
 from qmlxd.core.errors import UserError
 from qmlxd.core.request import Json
 from qmlxd.core.status import Status
@@ -16,7 +14,7 @@ from qmlxd.ctl.launchd.installed import Installed
 from qmlxd.models.downloads.pulled import PulledModels
 from qmlxd.models.names import match_name
 from qmlxd.settings import paths, settings
-from qmlxd.settings.settings import Settings, Table
+from qmlxd.settings.settings import Settings
 
 _HUB_ADDRESS = re.compile(
     r"(?:hf://|(?:https?://)?(?:www\.)?(?:huggingface|hf)\.co/)?"
@@ -46,7 +44,8 @@ class Setup:
         with installed.folders_of(service):
             pulled = PulledModels(paths.pulled_dir())
         if service and not client.options.config:
-            config, chosen = service.named_config(), service.settings()
+            config = service.named_config()
+            chosen = service.settings()
         else:
             config = client.options.config or given.get("config")
             chosen = client.configured(config)
@@ -68,7 +67,7 @@ class Setup:
         served = self.settings.by_name()
         for model in self.pulled.served():
             if not self.settings.cluster or model.is_served_beside_cluster():
-                served.setdefault(model.name, self._as_a_table(model.name))
+                served.setdefault(model.name, self.settings.for_model(model.name))
         return served
 
     def known(self) -> dict[str, Settings]:
@@ -76,7 +75,7 @@ class Setup:
         known = self.served()
         for each in self.status.models if self.status else []:
             if each.name not in known or known[each.name].model != each.model:
-                known[each.name] = self._as_a_table(each.model)
+                known[each.name] = self.settings.for_model(each.model)
         return known
 
     def resolve(self, typed: str) -> tuple[str, Settings]:
@@ -94,15 +93,12 @@ class Setup:
             known.setdefault(chosen.model, chosen)
         for model in [*(each.name for each in self.pulled.read().models), self.settings.mtp_model]:
             if model and model not in known:
-                known[model] = self._as_a_table(model)
+                known[model] = self.settings.for_model(model)
         if name := match_name(typed, known):
             return name, known[name]
         name = os.path.expanduser(typed)  # noqa: PTH111 - Path would rewrite a hub name's slashes
-        return name, self._as_a_table(name)
+        return name, self.settings.for_model(name)
 
     def pulled_to(self, model: str) -> str | None:
         record = self.pulled.find(model)
         return record.folder if record else None
-
-    def _as_a_table(self, model: str) -> Settings:
-        return replace(self.settings, models=(Table(model, {"model": model}),)).by_name()[model]

@@ -10,7 +10,6 @@ from pathlib import Path
 
 import anyio
 import structlog
-from msgspec.structs import replace
 
 from qmlxd.core.errors import RequestError, UserError, one_line
 from qmlxd.core.pooling import ModelTask
@@ -21,7 +20,7 @@ from qmlxd.models.downloads.pulled import PulledModels
 from qmlxd.models.locate import NotDownloadedError, locate_on_disk
 from qmlxd.models.names import PoolingModelError, match_name
 from qmlxd.models.task import task_of
-from qmlxd.settings.settings import Settings, Table
+from qmlxd.settings.settings import Settings
 from qmlxd.util.threads import run_in_thread
 
 log = structlog.get_logger()
@@ -93,7 +92,7 @@ class ModelRegistry:
         """Make the entry that a table with only `model` would. It shares the weights of a name that has them."""
         if name in self.entries:
             return self.entries[name]
-        chosen = replace(self._settings, models=(Table(name, {"model": name}),)).by_name()[name]
+        chosen = self._settings.for_model(name)
         source = next((each for each in self.sources if each.settings.model == name and not each.is_removed), None)
         if not source:
             source = ModelSource(chosen, is_configured=False)

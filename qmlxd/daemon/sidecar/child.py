@@ -36,11 +36,10 @@ from qmlxd.daemon.sidecar.messages import (
 from qmlxd.daemon.tasks import Task, Tasks
 from qmlxd.engine.protocol import DeviceError
 from qmlxd.util.system import heap
-from qmlxd.util.threads import run_in_thread
+from qmlxd.util.threads import GIL_SWITCH_SECONDS, run_in_thread
 
 log = structlog.get_logger()
 _MAX_DESCRIPTOR = 4096  # the daemon's limit
-_GIL_SWITCH_SECONDS = 0.001  # as in the daemon
 
 
 class Runner(Protocol):
@@ -197,7 +196,7 @@ def main() -> None:
     structlog.configure(processors=[structlog.processors.format_exc_info, pipe.forward_log])
     heap.cap_free_heap()
     gc.set_threshold(50_000)  # or the first request would wait for collections during the imports
-    sys.setswitchinterval(_GIL_SWITCH_SECONDS)
+    sys.setswitchinterval(GIL_SWITCH_SECONDS)
     anyio.run(_run, pipe)
 
 

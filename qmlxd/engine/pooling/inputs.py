@@ -144,7 +144,8 @@ class RerankInputs:
             self._frame = _Frame(start, middle, end)
 
     def build(self, request: RerankRequest) -> Steps[list[Sequence]]:
-        frame, truncation = self._frame, request.truncation
+        frame = self._frame
+        truncation = request.truncation
         query = yield from self._reader.read(self._query_text(request))
         room = _room(self._config, frame, truncation)
         sequences = []

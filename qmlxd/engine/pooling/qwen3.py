@@ -53,7 +53,8 @@ class Qwen3:
 
     def _score_vector(self, config: PoolingConfig, weights: Weights, tokenizer: Any) -> mx.array:
         """Reduce the output layer to the one vector that scores. A `-seq-cls` conversion has done so already."""
-        vocab_size, hidden_size = config.model["vocab_size"], config.model["hidden_size"]
+        vocab_size = config.model["vocab_size"]
+        hidden_size = config.model["hidden_size"]
         if "score.weight" in weights:
             return _row(_load_matrix(weights, "score", 1, hidden_size), 0)
         is_tied = self._model.args.tie_word_embeddings
