@@ -35,7 +35,8 @@ def readers(monkeypatch):
     start = asyncio.create_subprocess_exec
 
     async def recorded(*arguments, **options):
-        started.append(await start(*arguments, **options))
+        with anyio.CancelScope(shield=True):  # or one whose time is up while it starts would go uncounted
+            started.append(await start(*arguments, **options))
         return started[-1]
 
     monkeypatch.setattr(asyncio, "create_subprocess_exec", recorded)
