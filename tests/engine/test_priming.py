@@ -109,7 +109,8 @@ def test_any_mix_of_chunks_drafts_and_turns_leaves_the_kv_of_one_pass(folder, na
     rng = random.Random(name)
     ids = [rng.randrange(256) for _ in range(450)]
     cache = play(engine, ids, rng)
-    assert np.abs(held(engine) - in_one_pass(source, ids[: cache.position])).max() < 1e-4
+    # Rounding reaches 1e-4 in the reference models, by mlx-lm's layers alone. A wrong entry is off by more than 2.
+    assert np.abs(held(engine) - in_one_pass(source, ids[: cache.position])).max() < 1e-3
 
 
 @pytest.mark.parametrize("name", REFERENCES)
