@@ -1,6 +1,8 @@
+import gc
 import os
 import signal
 
+gc.set_threshold(50_000, 20, 20)  # or the collector would walk every imported module again and again
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # tests run side by side
 os.environ.setdefault("QMLXD_TEST_PATIENCE", "120")  # so that a broken test fails soon
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each daemon would take twice as long to start

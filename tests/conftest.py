@@ -7,7 +7,10 @@ from contextlib import suppress
 import mlx.core as mx
 import psutil
 import pytest
+import structlog
 from hypothesis import HealthCheck, settings
+from structlog.dev import ConsoleRenderer, plain_traceback
+from structlog.processors import add_log_level
 
 from tests.support import Local, data_files, forking, loading, scripted
 from tests.support.holding import HOLDABLE
@@ -16,7 +19,8 @@ from tools.process import Daemon
 
 forking.install()
 loading.install()
-gc.set_threshold(50_000, 20, 20)  # or the collector would walk every imported module again and again
+# rich is slow to draw a traceback, and many tests cause one.
+structlog.configure(processors=[add_log_level, ConsoleRenderer(exception_formatter=plain_traceback)])
 resource.setrlimit(resource.RLIMIT_NOFILE, (4096, 4096))  # one test opens 1,024 sockets
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)

@@ -26,21 +26,26 @@ from tools import process
 ENTRY_POINTS = {process.BIN / "qmlxd": "qmlxd.cli", process.BIN / "qmlxctl": "qmlxd.ctl.main"}
 AS_A_MODULE = [sys.executable, "-P", "-m", "qmlxd"]
 READ_AT_START = ("PYTHON", "LC_", "MLX_ENABLE", "MLX_DISABLE", "QMLXD_DEVICE")
-READ_BY_THE_HUB = ("HF_", "HOME", "XDG_")
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload([__name__, "tests.support.preloaded"])
 _exit_statuses = threading.Lock()  # each can be read only once, and starting a process polls the others
 
 
-def _changes(env, prefixes):
-    """Whether `env` sets a variable with one of these prefixes otherwise than this process has it."""
-    return any(name.startswith(prefixes) and value != os.environ.get(name) for name, value in env.items())
+def _changes_the_start(env):
+    """Whether `env` sets a variable that Python or MLX reads at start otherwise than this process has it."""
+    return any(name.startswith(READ_AT_START) and value != os.environ.get(name) for name, value in env.items())
 
 
-def _forget(*packages):
-    for name in [name for name in sys.modules if name.partition(".")[0] in packages]:
-        del sys.modules[name]
+def _reread_hub_variables():
+    """The hub's library reads its variables once, into `constants`, and a few of its modules copy them from there."""
+    constants = sys.modules["huggingface_hub.constants"]
+    before = vars(constants).copy()
+    importlib.reload(constants)
+    changed = {name: value for name, value in vars(constants).items() if name.isupper() and value != before[name]}
+    for name, module in list(sys.modules.items()):
+        if name.startswith("huggingface_hub."):
+            vars(module).update({name: changed[name] for name in changed.keys() & vars(module).keys()})
 
 
 class Forked:
@@ -112,11 +117,9 @@ def _start_probes_through(server):
 def _run(module, arguments, env, cwd, outputs, group, server):
     os.setpgid(0, group)
     os.chdir(cwd)
-    may_use_the_hub = "qmlxctl" not in arguments[0] or {"doctor", "models", "pull", "rm", "use"} & set(arguments)
-    if may_use_the_hub and _changes(env, READ_BY_THE_HUB):  # its library reads them at import
-        _forget("huggingface_hub", "qmlxd")
     os.environ.clear()
     os.environ.update(env)
+    _reread_hub_variables()
     for descriptor, path in outputs.items():
         os.dup2(os.open(path, os.O_WRONLY | os.O_APPEND), descriptor)
     sys.argv = arguments
@@ -139,7 +142,7 @@ def install():
     def start_program(arguments, env, cwd, outputs):
         module = ENTRY_POINTS.get(arguments[0])
         is_python = bool(module) or list(arguments[:2]) == [sys.executable, "-c"] or arguments[:4] == AS_A_MODULE
-        if sys.platform != "linux" or not is_python or _changes(env, READ_AT_START):
+        if sys.platform != "linux" or not is_python or _changes_the_start(env):
             return start_afresh(arguments, env, cwd, outputs)
         return Forked(module, list(map(str, arguments)), env, cwd, outputs, process.reaper().pid, address())
 

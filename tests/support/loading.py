@@ -1,6 +1,7 @@
 """Shares tokenizers, chat templates and threads among the `Local` daemons of a test process."""
 
 from collections import defaultdict
+from functools import cache
 from itertools import chain
 
 import mlx.core as mx
@@ -8,6 +9,7 @@ from cachetools import cached
 
 from qmlxd.daemon.models import loader, loading
 from qmlxd.engine.loading import tokenizer
+from qmlxd.prompt.template import Template
 from qmlxd.util.threads import SingleThreadExecutor
 
 SUFFIXES = (".json", ".jinja")
@@ -42,4 +44,5 @@ def end_threads():
 def install():
     tokenizer.load_tokenizer_bundle = cached({}, key=_text_files)(tokenizer.load_tokenizer_bundle)
     loading.Template = cached({}, key=lambda render, source, output_format: render)(loading.Template)
+    Template.append_only = cache(Template.append_only)
     loader.SingleThreadExecutor = _ReusedThread.named

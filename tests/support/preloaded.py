@@ -3,16 +3,20 @@
 import gc
 import importlib
 
-from tests.support import ring
+from transformers.utils.chat_template_utils import _compile_jinja_template
+
+from tests.support import ring, scripted
 
 MODULES = [
     "qmlxd.cli", "qmlxd.ctl.main", "qmlxd.engine.engine", "qmlxd.engine.loading.tokenizer", "qmlxd.daemon.main",
-    "qmlxd.cluster.start", "anyio._backends._asyncio", "numpy.random", "rich.table", "typer._adapters",
-    "mlx_lm.models.qwen3_5_moe", "transformers.models.qwen3_5.configuration_qwen3_5",
-    "transformers.models.qwen3_5.tokenization_qwen3_5",
+    "qmlxd.daemon.admin.probes", "qmlxd.cluster.start", "anyio._backends._asyncio", "encodings.idna", "jinja2.debug",
+    "numpy.random", "typer._adapters", "mlx_lm.models.qwen3_5_moe", "mlx_lm.tool_parsers.qwen3_coder",
+    "transformers.models.qwen3_5.configuration_qwen3_5", "transformers.models.qwen3_5.tokenization_qwen3_5",
+    "rich.table", "tomlkit",
 ]  # fmt: skip
 
 for module in MODULES:
     importlib.import_module(module)
+_compile_jinja_template(scripted.TEMPLATE.read_text())  # it keeps the result
 ring.install()
 gc.freeze()  # or each child's collector would copy these pages
