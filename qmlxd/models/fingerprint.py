@@ -13,6 +13,7 @@ import xxhash
 
 from qmlxd.core.units import GiB, MiB
 from qmlxd.models.locate import WEIGHT_FILES, is_side_file, read_json
+from qmlxd.util.shared_names import replace_if_ours
 
 log = structlog.get_logger()
 _IDENTITY = ["config.json", "tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt", WEIGHT_FILES]
@@ -97,11 +98,9 @@ def _cache_entry(stamp: _Stamp, digest: str) -> str:
 
 
 def _write_entry(cache_file: Path, name: str, entry: str) -> None:
-    temporary = cache_file.with_suffix(".tmp")
     with _cache_lock, suppress(OSError):  # without it the next start only takes longer
         entries = {known: text for known, text in read_json(cache_file).items() if os.path.exists(known)}  # noqa: PTH110
-        temporary.write_text(json.dumps(entries | {name: entry}))
-        temporary.replace(cache_file)
+        replace_if_ours(cache_file, json.dumps(entries | {name: entry}).encode())
 
 
 def _hash_of(path: Path) -> str:

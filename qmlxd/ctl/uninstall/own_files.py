@@ -14,12 +14,10 @@ from qmlxd.settings import paths
 from qmlxd.store import scratch
 from qmlxd.store.disk import folder as cache_folder
 from qmlxd.util import blobs
+from qmlxd.util.shared_names import begins_like_ours
 
 _BLOB_FOLDERS = re.compile(r"blobs-(responses|items|documents)")
 _BESIDE_TREES = re.compile(r"(weights|costs)\.(json|tmp)|sessions\.json(\.tmp)?")
-# How those begin: with a file's size and time, a profile's key, or a session's setting.
-_FIRST_ENTRY = re.compile(rb'\{(\}|".*?(": "\d+[ ,]\d+[ ,]\d+ |, head of \d+ bytes, |":\{"(pinned|priority)":))')
-_FIRST_ENTRY_BYTES = 4096
 _BESIDE_RECORDS = re.compile(r"(tree|turns)\.json(\.tmp)?")
 _LOGS = re.compile(r"qmlxd\.log(\.[123])?|stderr\.log")
 _HISTORY = re.compile(r"history\.sqlite(-wal|-shm|-journal|\.bad)?")
@@ -64,15 +62,9 @@ def _checkpoints(root: Path, may_be_shared: bool = False) -> Group:
         inner = _checkpoints(benchmark)
         group.files += inner.files
         group.subfolders += [*inner.subfolders, benchmark]
-    group.files += [file for file in _files(root, _BESIDE_TREES) if not may_be_shared or _begins_like_ours(file)]
+    group.files += [file for file in _files(root, _BESIDE_TREES) if not may_be_shared or begins_like_ours(file)]
     group.files += _files(root, re.compile(re.escape(cache_folder.LOCK_FILE)))
     return group
-
-
-def _begins_like_ours(path: Path) -> bool:
-    with suppress(PermissionError), path.open("rb") as file:  # we can read our own
-        return bool(_FIRST_ENTRY.match(file.read(_FIRST_ENTRY_BYTES)))
-    return False
 
 
 def in_state_and_logs() -> list[Group]:

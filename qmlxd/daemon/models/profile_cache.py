@@ -7,6 +7,7 @@ from pathlib import Path
 import msgspec
 
 from qmlxd.engine.protocol import LatencyProfile, ModelInfo
+from qmlxd.util.shared_names import replace_if_ours
 
 _MAX_ENTRIES = 16
 
@@ -29,10 +30,8 @@ class ProfileCache:
 
     def _write(self, profile: LatencyProfile) -> None:
         entries = list((self._all() | {self._key: profile}).items())
-        temporary = self._file.with_suffix(".tmp")
         with suppress(OSError):  # without it the next start only begins from the built-in profile
-            temporary.write_bytes(msgspec.json.encode(dict(entries[-_MAX_ENTRIES:])))
-            temporary.replace(self._file)
+            replace_if_ours(self._file, msgspec.json.encode(dict(entries[-_MAX_ENTRIES:])))
 
     def _all(self) -> dict[str, LatencyProfile]:
         try:

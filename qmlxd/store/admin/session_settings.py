@@ -18,7 +18,7 @@ log = structlog.get_logger()
 MAX_SESSIONS = 1024
 
 
-class SessionSetting(Struct, frozen=True, omit_defaults=True):
+class SessionSetting(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
     pinned: bool = False
     priority: Priority = "normal"
 

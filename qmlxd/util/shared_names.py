@@ -1,0 +1,38 @@
+"""Tells qmlxd's JSON files from a user's own of the same name, such as `costs.json` in a shared cache folder."""
+
+import json
+import re
+from contextlib import suppress
+from pathlib import Path
+
+import structlog
+
+log = structlog.get_logger()
+# How ours begin: with a file's size and time, a profile's key, or a session's setting.
+_FIRST_ENTRY = re.compile(rb'\{(\}|".*?(": "\d+[ ,]\d+[ ,]\d+ |, head of \d+ bytes, |":\{"(pinned|priority)":))')
+_FIRST_ENTRY_BYTES = 4096
+
+
+def begins_like_ours(path: Path) -> bool:
+    with suppress(PermissionError), path.open("rb") as file:  # we can read our own
+        return bool(_FIRST_ENTRY.match(file.read(_FIRST_ENTRY_BYTES)))
+    return False
+
+
+def replace_if_ours(path: Path, data: bytes) -> None:
+    """Replace a file atomically, unless it is the user's. Raises OSError."""
+    if _is_the_users(path):
+        log.warning("this file is not qmlxd's, so it is left alone; give the cache a folder of its own", file=str(path))
+        return
+    temporary = path.with_suffix(".tmp")
+    temporary.write_bytes(data)
+    temporary.replace(path)
+
+
+def _is_the_users(path: Path) -> bool:
+    """Whether a file is sound JSON of another shape. What is not JSON counts as ours, damaged."""
+    try:
+        json.loads(path.read_bytes())
+    except (FileNotFoundError, ValueError, RecursionError):
+        return False
+    return not begins_like_ours(path)
