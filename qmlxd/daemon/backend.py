@@ -166,8 +166,7 @@ class EngineClient:
         if entry.source is self._registry.default.source and task != "generate":
             actual: ModelTask | None = "generate"  # it may not be on disk yet
         else:
-            await self._registry.runs_in_sidecar(entry)
-            actual = entry.source.task
+            actual = await self._registry.find_task(entry)
         if actual and actual != task:
             message = f"the model {entry.name!r} is {_TASK_WORDS[actual]}, and this route needs {_TASK_WORDS[task]}"
             raise RequestError(message, code="model_not_supported", param="model")

@@ -147,8 +147,8 @@ class ModelRegistry:
         source.folder = folder
         return folder
 
-    async def runs_in_sidecar(self, entry: ModelEntry) -> bool:
-        """Whether a model embeds, reranks or is resident. Its task is then known. Raises RequestError."""
+    async def find_task(self, entry: ModelEntry) -> ModelTask | None:
+        """Return what a model does, reading its files if that is not yet known. Raises RequestError."""
         source = entry.source
         if not source.task:
             try:
@@ -156,7 +156,11 @@ class ModelRegistry:
             except Exception as error:
                 self.record_failure(source, error)
                 raise refusal(entry.name, error) from error
-        return source.task != "generate" or source.settings.resident
+        return source.task
+
+    async def runs_in_sidecar(self, entry: ModelEntry) -> bool:
+        """Whether a model embeds, reranks or is resident. Raises RequestError."""
+        return await self.find_task(entry) != "generate" or entry.source.settings.resident
 
     async def open(self, source: ModelSource) -> ServedModel:
         """Open a model of the worker unless it is open, and record any failure. It never downloads."""
