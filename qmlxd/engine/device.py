@@ -17,6 +17,7 @@ from qmlxd.core.errors import one_line
 from qmlxd.core.tensors import Bytes
 from qmlxd.core.units import MiB
 from qmlxd.engine import OPENBLAS
+from qmlxd.engine.memory.plan import cpu_working_set
 from qmlxd.engine.protocol import DeviceError, MemoryUse
 
 P = ParamSpec("P")
@@ -82,9 +83,9 @@ def _still_computes() -> bool:
 
 
 def working_set() -> int:
-    """The bytes that the memory plan may use: what Metal recommends, or 75% of the RAM on a CPU."""
+    """The bytes that the memory plan may use: what Metal recommends, or a CPU's share of the RAM."""
     recommended = mx.device_info().get("max_recommended_working_set_size")
-    return int(recommended or 0.75 * os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
+    return int(recommended or cpu_working_set(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")))
 
 
 def wire(size: int) -> None:

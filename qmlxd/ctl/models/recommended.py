@@ -12,7 +12,7 @@ from qmlxd.core.request import Json
 from qmlxd.core.status import Status
 from qmlxd.core.units import GiB
 from qmlxd.ctl.doctor.fit import SHORT_CONTEXT
-from qmlxd.engine.memory.plan import make_plan
+from qmlxd.engine.memory.plan import cpu_working_set, make_plan
 from qmlxd.engine.memory.sizes import ModelDims
 from qmlxd.settings.settings import DEFAULT_MODEL, MAC_DEFAULT_MODEL
 
@@ -57,7 +57,7 @@ def recommend(status: Status | None, memory_gib: int | None = None) -> Json:
     if memory_gib or sys.platform == "darwin":
         working_set = usual_working_set(memory_bytes)
     else:
-        working_set = memory_bytes * 3 // 4  # as engine/device.py has it for a CPU
+        working_set = cpu_working_set(memory_bytes)
     if status and status.memory and not (memory_gib or status.cluster):
         working_set = status.memory.working_set_bytes
     rows: list[Json] = []

@@ -322,6 +322,11 @@ class MemoryPlan:
         return dims.weight_bytes + self.queue_bytes + dims.held_state_bytes + kv + self.neighbour_bytes
 
 
+def cpu_working_set(memory_bytes: int) -> int:
+    """Return the bytes that a plan may use where there is no Metal to ask: 75% of the RAM."""
+    return memory_bytes * 3 // 4
+
+
 def make_plan(
     dims: ModelDims, working_set: int, max_chunk: int, max_context: int | None = None, num_slices: int = 1
 ) -> MemoryPlan:
