@@ -24,7 +24,6 @@ from tests.support import launchctl
 from tools import process
 
 ENTRY_POINTS = {process.BIN / "qmlxd": "qmlxd.cli", process.BIN / "qmlxctl": "qmlxd.ctl.main"}
-AS_A_MODULE = [sys.executable, "-P", "-m", "qmlxd"]
 READ_AT_START = ("PYTHON", "LC_", "MLX_ENABLE", "MLX_DISABLE", "QMLXD_DEVICE")
 
 _context = multiprocessing.get_context("forkserver")
@@ -35,6 +34,10 @@ _exit_statuses = threading.Lock()  # each can be read only once, and starting a 
 def _changes_the_start(env):
     """Whether `env` sets a variable that Python or MLX reads at start otherwise than this process has it."""
     return any(name.startswith(READ_AT_START) and value != os.environ.get(name) for name, value in env.items())
+
+
+def _runs_our_package(arguments):
+    return [each for each in arguments if each != "-P"][:3] == [sys.executable, "-m", "qmlxd"]
 
 
 def _reread_hub_variables():
@@ -121,14 +124,14 @@ def _run(module, arguments, env, cwd, outputs, group, server):
     os.environ.update(env)
     _reread_hub_variables()
     for descriptor, path in outputs.items():
-        os.dup2(os.open(path, os.O_WRONLY | os.O_APPEND), descriptor)
+        os.dup2(os.open(path, os.O_RDWR | os.O_APPEND), descriptor)
     sys.argv = arguments
     if module == "qmlxd.ctl.main":
         _start_probes_through(server)
     if module:
         importlib.import_module(module).main()
-    elif arguments[:4] == AS_A_MODULE:
-        sys.argv = arguments[3:]
+    elif _runs_our_package(arguments):
+        sys.argv = arguments[arguments.index("qmlxd") :]
         runpy.run_module("qmlxd", run_name="__main__")
     else:  # python -c CODE ...
         sys.argv = ["-c", *arguments[3:]]
@@ -141,7 +144,7 @@ def install():
 
     def start_program(arguments, env, cwd, outputs):
         module = ENTRY_POINTS.get(arguments[0])
-        is_python = bool(module) or list(arguments[:2]) == [sys.executable, "-c"] or arguments[:4] == AS_A_MODULE
+        is_python = bool(module) or list(arguments[:2]) == [sys.executable, "-c"] or _runs_our_package(arguments)
         if sys.platform != "linux" or not is_python or _changes_the_start(env):
             return start_afresh(arguments, env, cwd, outputs)
         return Forked(module, list(map(str, arguments)), env, cwd, outputs, process.reaper().pid, address())
