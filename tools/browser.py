@@ -14,13 +14,18 @@ _CHROMIUM = next(filter(None, map(shutil.which, _PROGRAMS)), None)
 _CHOSEN = os.environ.get("QMLXD_TEST_BROWSER")
 # Why the tests must be skipped, if so. A browser that was asked for by name is never skipped.
 MISSING = None if _CHOSEN or _CHROMIUM else "needs Chromium or Chrome; Debian's package is `chromium`"
+# Each window would load two hidden pages for its address bar, which cost more than most tests.
+_HIDDEN_PAGES = "WebUIOmniboxPopup,WebUIOmniboxAimPopup,PreloadTopChromeWebUI,SpareRendererForSitePerProcess"
+# Our list takes the place of Playwright's, so it repeats the features that ask other hosts.
+_CALLS_HOME = "AimEnabled,LensOverlay,MediaRouter,NetworkTimeServiceQuerying,OptimizationHints,PreconnectToSearch"
 
 
 @contextmanager
 def launched():
     name = _CHOSEN or "chromium"
-    program = _CHROMIUM if name == "chromium" else None
-    with sync_playwright() as playwright, playwright[name].launch(executable_path=program) as browser:
+    chromium = {"executable_path": _CHROMIUM, "args": [f"--disable-features={_HIDDEN_PAGES},{_CALLS_HOME}"]}
+    options = chromium if name == "chromium" else {}
+    with sync_playwright() as playwright, playwright[name].launch(**options) as browser:
         yield browser
 
 

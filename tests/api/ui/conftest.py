@@ -36,7 +36,7 @@ def daemon(model, tmp_path_factory):
         yield it
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="package")
 def browser():
     if MISSING:
         pytest.skip(MISSING)
@@ -64,7 +64,7 @@ def page(browser):
     assert not faults
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="package")
 def shared_tab(browser):
     with watched_page(browser) as (page, faults):
         page.add_init_script(SHORT_PAUSES)
