@@ -10,7 +10,7 @@ import pytest
 from qmlxd.core.status import CacheStatus
 from qmlxd.core.units import GiB, MiB, format_bytes
 from qmlxd.ctl.doctor import checks
-from tests.support.stand_ins import Account, Hub, script
+from tests.support.stand_ins import Account, Hub
 from tools.process import BIN, PATIENCE, free_port
 
 NAME = "somebody/some-model"
@@ -63,7 +63,7 @@ def test_doctor_checks_a_restore_with_the_daemon_running_or_not(user, daemon, mo
 
 
 def test_doctor_judges_the_model_and_the_context_that_the_service_was_installed_with(user, model):
-    script(user.launchd / "program", "exit 1")
+    user.replace_service("sh", "-c", "exit 1")
     user.ctl("service", "install", model, "--max-context", 10**11)
     report = json.loads(user.run(BIN / "qmlxctl", "doctor", "--json").stdout)  # so that its probe starts afresh
     [finding] = [each for each in report["findings"] if each["check"] == "model"]

@@ -6,7 +6,6 @@ import signal
 import sys
 import tomllib
 from pathlib import Path
-from subprocess import PIPE
 from types import SimpleNamespace
 
 import pytest
@@ -46,9 +45,10 @@ def codex_overrides(arguments):
 
 def after_eval(account, **variables):
     """The status of an `eval` of the set-up, and how Claude Code is then started."""
-    result = account.run("sh", "-c", f'eval "$({QMLXCTL} connect claude-code)"; echo $?; claude', **variables)
+    setup = account.ctl("connect", "claude-code", **variables)
+    result = account.run("sh", "-c", 'eval "$1"; echo $?; claude', "sh", setup.stdout, **variables)
     status, started = result.stdout.splitlines()
-    return SimpleNamespace(status=int(status), **json.loads(started), stderr=result.stderr)
+    return SimpleNamespace(status=int(status), **json.loads(started), stderr=setup.stderr + result.stderr)
 
 
 def write_json(path, value):
@@ -263,13 +263,16 @@ def test_an_eval_of_a_mistyped_connect_fails_as_safely(alone, typed):
     assert result.stdout == "1 http://127.0.0.1:8095\n"
 
 
-# `qmlxd`, stopped just before it imports the daemon until its standard input closes.
+# `qmlxd`, stopped just before it imports the daemon until its folder has a file named `release`.
 HELD_DAEMON = """
-import sys
+import os, sys, time
+for name in [name for name in sys.modules if name.partition(".")[0] == "qmlxd"]:  # a fork has them already
+    del sys.modules[name]
 def hold(event, arguments):
     if event == "import" and arguments[0] == "qmlxd.daemon.main":
-        print("held", flush=True)
-        sys.stdin.read()
+        print("held", file=sys.stderr, flush=True)
+        while not os.path.exists("release"):
+            time.sleep(0.02)
 sys.addaudithook(hold)
 from qmlxd.cli import main
 main()
@@ -279,18 +282,18 @@ main()
 @pytest.mark.parametrize("then", ["serves", "dies"])
 def test_launch_waits_for_a_daemon_that_has_no_socket_yet(alone, model, then):
     port = free_port()
-    held = alone.start(sys.executable, "-c", HELD_DAEMON, "serve", model, "--port", port, stdin=PIPE)
+    held = alone.background(sys.executable, "-c", HELD_DAEMON, "serve", model, "--port", port)
     try:
-        assert held.stdout.readline() == "held\n"
-        launch = alone.start(BIN / "qmlxctl", "launch", "claude-code")
-        assert launch.stderr.readline() == "Waiting for qmlxd to start...\n"
+        held.says("held\n")
+        launch = alone.background(BIN / "qmlxctl", "launch", "claude-code")
+        assert launch.says("\n") == "Waiting for qmlxd to start...\n"
         if then == "dies":
-            held.kill()
-        held.stdin.close()
-        result = finish(launch)
+            held.process.kill()
+        (alone.home / "release").touch()
+        result = launch.finish()
     finally:
-        held.kill()
-        held.wait()
+        held.process.kill()
+        held.finish()
     if then == "serves":
         env = json.loads(result.stdout)["env"]
         assert env["ANTHROPIC_BASE_URL"] == f"http://127.0.0.1:{port}"
@@ -301,13 +304,13 @@ def test_launch_waits_for_a_daemon_that_has_no_socket_yet(alone, model, then):
 
 def test_launch_waits_while_launchd_runs_the_service_and_no_longer(alone):
     release = alone.home / "release"
-    script(alone.launchd / "program", f"until test -e {shlex.quote(str(release))}; do sleep 0.1; done; exit 1")
-    install = alone.start(BIN / "qmlxctl", "service", "install")
+    alone.replace_service("sh", "-c", f"until test -e {shlex.quote(str(release))}; do sleep 0.1; done; exit 1")
+    install = alone.background(BIN / "qmlxctl", "service", "install")
     wait_until((alone.launchd / "pid").exists)
-    launch = alone.start(BIN / "qmlxctl", "launch", "pi")
-    assert launch.stderr.readline() == "Waiting for qmlxd to start...\n"
+    launch = alone.background(BIN / "qmlxctl", "launch", "pi")
+    assert launch.says("\n") == "Waiting for qmlxd to start...\n"
     release.touch()
-    assert finish(install).returncode == finish(launch).returncode == 1
+    assert install.finish().returncode == launch.finish().returncode == 1
     assert "Waiting" not in alone.ctl("launch", "pi").stderr
 
 

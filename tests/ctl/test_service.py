@@ -4,7 +4,6 @@ import copy
 import json
 import os
 import plistlib
-import shlex
 import shutil
 import socket
 import stat
@@ -19,7 +18,7 @@ import pytest
 from qmlxd import __version__
 from qmlxd.ctl import client
 from tests.support import ROOT, TAIL, prose, user, wait_until
-from tests.support.stand_ins import Account, Hub, script
+from tests.support.stand_ins import Account, Hub
 from tools.process import PATIENCE, free_port
 
 # Written by the first release for `install MODEL --port 0 --max-context 50000 --api-key sesame` under the variables
@@ -51,14 +50,25 @@ def install(mac, *arguments, **variables):
     return result
 
 
-def http_status(mac, key=None):
-    url = f"http://127.0.0.1:{mac.report('status')['port']}/v1/models"
-    return httpx.get(url, headers={"x-api-key": key or ""}, trust_env=False, timeout=PATIENCE).status_code
+def http(mac):
+    url = f"http://127.0.0.1:{mac.report('status')['port']}"
+    return httpx.Client(base_url=url, trust_env=False, timeout=PATIENCE, verify=False)
+
+
+def http_statuses(mac):
+    """Without the key, and with it."""
+    with http(mac) as service:
+        return [service.get("/v1/models", headers={"x-api-key": key}).status_code for key in ("", "sesame")]
+
+
+def wait_until_ready(mac):
+    with http(mac) as service:
+        wait_until(lambda: service.get("/health").status_code == 200)
 
 
 def exit_status(mac):
     wait_until((mac.launchd / "exit").exists)
-    return (mac.launchd / "exit").read_text()
+    return (mac.launchd / "exit").read_text().strip()
 
 
 def put_first_release_plist(mac, model):
@@ -87,7 +97,7 @@ def test_the_service_commands_drive_launchctl(mac, model):
     assert key_file.read_text() == "sesame"
     assert stat.S_IMODE(key_file.stat().st_mode) == 0o600
     assert "sesame" not in mac.plist.read_text()
-    assert [http_status(mac), http_status(mac, "sesame")] == [401, 200]
+    assert http_statuses(mac) == [401, 200]
     assert calls("restart") == [f"kickstart -k gui/{os.getuid()}/dev.qmlxd"]
     assert wait_until(lambda: " ready " in mac.ctl("service", "logs").stdout)
     assert calls("stop") == [bootout]
@@ -109,7 +119,7 @@ def test_a_service_under_xdg_has_its_key_and_does_not_start_without_it(mac, mode
         key_file = mac.home / "xdg/state/qmlxd/run/service-key"
         install(mac, model, QMLX_API_KEY="sesame", **xdg(mac))
     # The rest runs in a shell that has none of those variables.
-    assert [http_status(mac), http_status(mac, "sesame")] == [401, 200]
+    assert http_statuses(mac) == [401, 200]
     assert mac.report("status")["cache"]["folder"] == str(mac.home / "xdg/cache/qmlxd")
     assert mac.ctl("status", **xdg(mac)).stderr == ""
     assert mac.launch("claude-code").env["ANTHROPIC_AUTH_TOKEN"] == "sesame"
@@ -128,7 +138,7 @@ def test_a_service_under_xdg_has_its_key_and_does_not_start_without_it(mac, mode
 def test_a_stopped_service_is_looked_after_in_its_own_folders(mac, model):
     config = write(mac.home / "xdg/config/qmlxd/config.toml", f"model = {str(model)!r}")
     install(mac, **xdg(mac))
-    wait_until(lambda: mac.report("status")["state"] == "ready")
+    wait_until_ready(mac)
     assert mac.ctl("service", "stop").returncode == 0
     assert mac.report("cache", "ls")["folder"] == str(mac.home / "xdg/cache/qmlxd")
     findings = mac.findings()
@@ -146,13 +156,13 @@ def test_a_restart_gives_a_first_release_plist_its_key_and_keeps_its_folders(mac
     assert mac.run("launchctl", "bootstrap", "gui", mac.plist).returncode == 0  # as at a login
     advice = f"does not see the API key in {key_file}. Run: qmlxctl service restart"
     assert advice in mac.ctl("connect", "codex").stderr
-    assert http_status(mac) == 200
+    assert http_statuses(mac) == [200, 200]
     before = mac.report("status")
 
     result = mac.ctl("service", "restart")
     assert result.returncode == 0, result.stderr
     assert "sesame" not in result.stdout + result.stderr + mac.plist.read_text()
-    assert [http_status(mac), http_status(mac, "sesame")] == [401, 200]
+    assert http_statuses(mac) == [401, 200]
     assert wait_until(lambda: mac.report("status")["context"]) == 50_000
     assert mac.report("status")["cache"]["folder"] == before["cache"]["folder"]
     assert mac.ctl("status").stderr == ""
@@ -168,22 +178,22 @@ def as_an_earlier_release_wrote(plist):
 
 def test_after_an_upgrade_one_restart_keeps_the_settings_and_the_conversation(mac, model):
     def reply():
-        url = f"http://127.0.0.1:{mac.report('status')['port']}/v1/chat/completions"
         body = {"messages": [user(prose(300) + " CUE_HELLO")]}
-        return httpx.post(url, json=body, headers={"x-api-key": "sesame"}, trust_env=False, timeout=PATIENCE).json()
+        with http(mac) as service:
+            return service.post("/v1/chat/completions", json=body, headers={"x-api-key": "sesame"}).json()
 
-    (mac.launchd / "afresh").touch()  # as launchd starts it, with nothing imported
     install(mac, model, "--served-model-name=-x", QMLXD_API_KEY="sesame", HF_TOKEN="hf_hunter2", **xdg(mac))
-    wait_until(lambda: mac.report("status")["state"] == "ready")
+    wait_until_ready(mac)
     first = reply()["usage"]
     edited = plistlib.loads(mac.plist.read_bytes()) | {"Nice": 1, "RunAtLoad": False}
     write(mac.plist, as_an_earlier_release_wrote(edited))
     assert mac.findings(**NO_MODEL)["plist"]["advice"] == "Run: qmlxctl service restart"
 
+    (mac.launchd / "afresh").touch()  # as launchd starts it, with nothing imported
     assert mac.ctl("service", "restart", QMLXD_API_KEY="other", QMLXD_PORT="7").returncode == 0
     assert plistlib.loads((mac.launchd / "loaded").read_bytes()) == edited
     assert "hf_hunter2" in (mac.home / "xdg/state/qmlxd/run/service-secrets.json").read_text()
-    wait_until(lambda: mac.report("status")["state"] == "ready")
+    wait_until_ready(mac)
     assert reply()["usage"]["prompt_tokens_details"]["cached_tokens"] >= first["prompt_tokens"] - TAIL
 
 
@@ -224,7 +234,7 @@ def test_under_homebrew_the_plist_names_no_folder_that_an_upgrade_deletes(mac):
 
 # A daemon of another release. Those before 0.2.0 have no `version` command.
 OTHER_RELEASES = {
-    "newer": "import qmlxd; qmlxd.__version__ = '9.0.0'",
+    "newer": "import qmlxd.daemon.main as m; m.__version__ = '9.0.0'",
     "older": "import qmlxd.daemon.main as m; a = m.admin_app; m.admin_app = lambda c, _: a({'status':c['status']}, [])",
 }
 
@@ -237,8 +247,7 @@ def test_a_daemon_of_another_version_is_refused_until_it_is_restarted(mac, relea
         write(mac.plist, plistlib.dumps(plist).decode())
         Path(plist["StandardErrorPath"]).parent.mkdir(parents=True)
         code = f"{OTHER_RELEASES[release]}; from qmlxd.cli import main; main()"
-        command = [sys.executable, "-c", code, *plist["ProgramArguments"][4:]]
-        script(mac.launchd / "program", f"exec {shlex.join(command)}")
+        mac.replace_service(sys.executable, "-c", code, *plist["ProgramArguments"][4:])
 
         for words in (["service", "start"], ["status"], ["sessions"], ["cache", "clear"], ["launch", "pi"]):
             result = mac.ctl(*words)
@@ -310,7 +319,7 @@ def test_secret_variables_reach_the_service_through_a_private_file(mac):
 )
 def test_install_names_a_folder_that_launchd_may_not_read(mac, model, folder, setting):
     denied = "PermissionError: [Errno 1] Operation not permitted"
-    script(mac.launchd / "program", f"echo '{denied}' >&2; echo '<no Python frame>' >&2; exit 1")
+    mac.replace_service("sh", "-c", f"echo '{denied}' >&2; echo '<no Python frame>' >&2; exit 1")
     guarded = shutil.copytree(model, mac.home / folder / "mine")
     if setting == "model":
         arguments = [guarded]
@@ -331,7 +340,7 @@ def test_install_names_a_folder_that_launchd_may_not_read(mac, model, folder, se
 
 
 def test_install_names_an_interpreter_in_a_guarded_folder(mac):
-    script(mac.launchd / "program", "exit 78")
+    mac.replace_service("sh", "-c", "exit 78")
     venv = mac.home / "Documents/qmlxd/.venv"
     venv.parent.mkdir(parents=True)
     venv.symlink_to(sys.prefix)
@@ -342,12 +351,12 @@ def test_install_names_an_interpreter_in_a_guarded_folder(mac):
 
 
 def test_install_gives_the_error_of_this_start_and_not_an_older_one(mac):
-    script(mac.launchd / "program", r"printf 'ImportError: no \033[2Jmlx\n' >&2; exit 1")
+    mac.replace_service("sh", "-c", r"printf 'ImportError: no \033[2Jmlx\n' >&2; exit 1")
     result = mac.ctl("service", "install")
     assert result.returncode == 1
     assert r"ImportError: no \x1b[2Jmlx" in result.stderr
     assert "Full Disk Access" not in result.stderr
-    script(mac.launchd / "program", "exit 78")
+    mac.replace_service("sh", "-c", "exit 78")
     assert "wrote nothing" in mac.ctl("service", "install").stderr
 
 

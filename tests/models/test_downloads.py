@@ -12,7 +12,7 @@ import pytest
 
 from qmlxd.models.downloads.pulled import PulledModels
 from tests.support import ask, user, wait_until
-from tests.support.stand_ins import Account, Hub, digest_of, finish
+from tests.support.stand_ins import Account, Hub, digest_of
 from tools.process import BIN, PATIENCE, Daemon, spawn
 
 NAME = "some/where"
@@ -59,24 +59,24 @@ def test_the_services_download_shows_in_status_and_in_launch(own_hub, tmp_path):
         assert account.report("models")["models"][0]["state"] == "downloading"
         assert download["done_bytes"] < download["total_bytes"] == sum(own_hub.models[NAME].sizes.values())
         assert re.search(rf"{NAME}.*\d+%", account.ctl("status").stdout)
-        launching = account.start(BIN / "qmlxctl", "launch", "codex")
-        assert any(f"Downloading {NAME}" in line for line in launching.stderr)
+        launching = account.background(BIN / "qmlxctl", "launch", "codex")
+        launching.says(f"Downloading {NAME}")
         own_hub.large_files_may_end.set()
-        assert finish(launching).returncode == 0
+        assert launching.finish().returncode == 0
 
 
 def test_a_pull_that_was_killed_is_not_served_and_rm_frees_its_parts(own_hub, tmp_path):
     own_hub.large_files_may_end.clear()
     account = Account(tmp_path)
     account.env |= own_hub.env | {"HF_HUB_CACHE": str(tmp_path / "hub"), "QMLXD_HOME": str(tmp_path)}
-    pulling = account.start(BIN / "qmlxctl", "pull", "--force", NAME)
+    pulling = account.background(BIN / "qmlxctl", "pull", "--force", NAME)
     blobs = tmp_path / "hub/models--some--where/blobs"
     wait_until(
         lambda: (part := blobs / f"{digest_of('model.safetensors')}.qmlxd.incomplete").exists() and part.stat().st_size
     )
     assert "another qmlxctl is pulling" in account.ctl("rm", "--yes", NAME).stderr
-    pulling.kill()
-    finish(pulling)
+    pulling.process.kill()
+    pulling.finish()
     assert PulledModels(tmp_path / "state/pulled").served() == []
     assert account.report("rm", "--yes", NAME)["weight_bytes"] > 2**20
     assert not blobs.parent.exists()

@@ -16,7 +16,7 @@ from qmlxd.core.units import MiB
 from qmlxd.models.downloads.download import Download
 from qmlxd.models.locate import NotDownloadedError, locate
 from tests.support import wait_until
-from tests.support.stand_ins import HELD_AFTER, Account, Hub, HubRequest, finish
+from tests.support.stand_ins import HELD_AFTER, Account, Hub, HubRequest
 from tools.process import BIN
 
 NAME = "some/where"
@@ -120,10 +120,10 @@ def test_a_download_goes_on_in_the_middle_of_a_file_and_leaves_no_part(hub, tmp_
     files = FILES | {SHARDS[1]: LARGE}
     serve(hub, files)
     hub.large_files_may_end.clear()
-    first = Account(tmp_path).start(BIN / command[0], *command[1:], **hub.env)
+    first = Account(tmp_path).background(BIN / command[0], *command[1:], **hub.env)
     wait_until(lambda: [part.stat().st_size for part in hub.repo.glob(f"blobs/{etag_of(LARGE)}*")] == [10 * MiB])
-    first.send_signal(number)
-    finish(first)
+    first.process.send_signal(number)
+    first.finish()
     hub.large_files_may_end.set()
 
     download = Download()

@@ -1,31 +1,27 @@
-"""A stand-in for launchctl that runs the plist's command as launchd would: in /, with only the plist's variables.
+"""Runs the job for `launchctl.sh` as launchd would: the plist's command, in /, with only the plist's variables.
 
-Its state is in ~/launchd. If `bootstrap-status` is there, bootstrap fails with that status. If `program` is there,
-it runs in place of the plist's command. It never restarts a job.
+If ~/launchd has `program`, the command in that file runs in place of the plist's.
 Unless `afresh` is there, the job starts through the socket that STARTER names, which is quicker.
 """
 
 import json
 import os
 import plistlib
-import signal
 import socket
 import subprocess
-import sys
-import time
-from contextlib import suppress
 from pathlib import Path
 
 STATE = Path.home() / "launchd"
 LOADED = STATE / "loaded"  # holds the plist
 PID = STATE / "pid"
 EXIT = STATE / "exit"
+PROGRAM = STATE / "program"
 
 
 def write(path, value):
     """Whole or not at all, because another process reads it."""
     draft = path.with_suffix(".draft")
-    draft.write_text(str(value))
+    draft.write_text(f"{value}\n")
     draft.rename(path)
 
 
@@ -46,7 +42,7 @@ def start_afresh(arguments, env, cwd, outputs):
 
 def supervise():
     plist = plistlib.loads(LOADED.read_bytes())
-    command = [str(STATE / "program")] if (STATE / "program").exists() else plist["ProgramArguments"]
+    command = json.loads(PROGRAM.read_text()) if PROGRAM.exists() else plist["ProgramArguments"]
     given = {name: os.environ[name] for name in ("HOME", "PATH", "QMLXD_DEVICE") if name in os.environ}
     program = (command, given | plist["EnvironmentVariables"], "/", {1: os.devnull, 2: plist["StandardErrorPath"]})
     Path(plist["StandardErrorPath"]).open("a").close()
@@ -56,60 +52,5 @@ def supervise():
     PID.unlink()
 
 
-def start():
-    EXIT.unlink(missing_ok=True)
-    quiet = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
-    supervisor = subprocess.Popen([sys.executable, "-I", __file__, "supervise"], **quiet)
-    while not PID.exists() and supervisor.poll() is None:
-        time.sleep(0.02)
-
-
-def stop():
-    with suppress(FileNotFoundError, ProcessLookupError):
-        os.kill(int(PID.read_text()), signal.SIGTERM)
-    while PID.exists():
-        time.sleep(0.02)
-
-
-def describe():
-    try:
-        print(f"\tstate = running\n\tpid = {PID.read_text()}\n\tlast exit code = (never exited)")
-    except FileNotFoundError:
-        print(f"\tstate = not running\n\tlast exit code = {EXIT.read_text()}")
-
-
-def bootstrap(plist):
-    if (STATE / "bootstrap-status").exists():
-        status = int((STATE / "bootstrap-status").read_text())
-        print(f"Bootstrap failed: {status}", file=sys.stderr)
-        return status
-    if LOADED.exists():
-        return 5
-    LOADED.write_bytes(Path(plist).read_bytes())
-    start()
-    return 0
-
-
-def main(command, *arguments):
-    if command == "supervise":
-        return supervise()
-    if command != "print":
-        with (STATE / "calls").open("a") as calls:
-            print(command, *arguments, file=calls)
-    if command == "bootstrap":
-        return bootstrap(arguments[1])
-    if not LOADED.exists():
-        return 113
-    if command == "print":
-        describe()
-    if command == "bootout" or "-k" in arguments:
-        stop()
-    if command == "bootout":
-        LOADED.unlink()
-    if command == "kickstart" and not PID.exists():
-        start()
-    return 0
-
-
 if __name__ == "__main__":
-    sys.exit(main(*sys.argv[1:]))
+    supervise()

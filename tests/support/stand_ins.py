@@ -7,6 +7,7 @@ import plistlib
 import shlex
 import subprocess
 import sys
+import tempfile
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -14,7 +15,8 @@ from types import SimpleNamespace
 from urllib.parse import urlsplit
 
 from tests.support import forking
-from tools.process import BIN, PATIENCE, run_program, spawn
+from tools import process
+from tools.process import BIN, PATIENCE, run_program, spawn, wait_until
 
 # Says how it was started. Its arguments can make it end with a status, or wait for a signal.
 CLIENT = """
@@ -24,6 +26,7 @@ if "wait" in sys.argv:
     signal.pause()
 sys.exit(7 if "fail" in sys.argv else 0)
 """
+LAUNCHCTL = Path(__file__).with_name("launchctl.sh")
 HELD_AFTER = 12 * 2**20  # bytes; the hub's client counts them 10 MiB at a time
 PIPES = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
 
@@ -42,9 +45,31 @@ def script(path, line):
     path.chmod(0o755)
 
 
-def finish(process):
-    stdout, stderr = process.communicate(timeout=PATIENCE)
-    return SimpleNamespace(returncode=process.returncode, stdout=stdout, stderr=stderr)
+def finish(started):
+    stdout, stderr = started.communicate(timeout=PATIENCE)
+    return SimpleNamespace(returncode=started.returncode, stdout=stdout, stderr=stderr)
+
+
+class Background:
+    """A program that runs beside the test, forked if it can be. Its output goes to files in `folder`."""
+
+    def __init__(self, command, env, cwd, folder):
+        self._outputs = {1: folder / "stdout", 2: folder / "stderr"}
+        for file in self._outputs.values():
+            file.touch()
+        self.process = process.start_program(command, env, cwd, self._outputs)
+
+    def says(self, text):
+        """Wait until the text is on its stderr, and return all that is there."""
+        wait_until(lambda: text in self._outputs[2].read_text() or self.process.poll() is not None)
+        said = self._outputs[2].read_text()
+        assert text in said
+        return said
+
+    def finish(self):
+        status = self.process.wait(PATIENCE)
+        stdout, stderr = (file.read_text() for file in self._outputs.values())
+        return SimpleNamespace(returncode=status, stdout=stdout, stderr=stderr)
 
 
 class Account:
@@ -57,8 +82,8 @@ class Account:
         self.plist = self.home / "Library/LaunchAgents/dev.qmlxd.plist"
         self.launchd.mkdir(parents=True)
         self.bin.mkdir()
-        launchctl = shlex.join([sys.executable, "-IS", str(Path(__file__).with_name("launchctl.py"))])
-        script(self.bin / "launchctl", f'STARTER={forking.address()} exec {launchctl} "$@"')
+        variables = f"STARTER={forking.address()} PYTHON={shlex.quote(sys.executable)}"
+        script(self.bin / "launchctl", f'{variables} exec {shlex.quote(str(LAUNCHCTL))} "$@"')
         for program in ("claude", "codex", "opencode", "pi", "aider", "qwen"):
             script(self.bin / program, f'exec {shlex.join([sys.executable, "-IS", "-c", CLIENT])} "$@"')
         self.env = {"HOME": str(self.home), "PATH": f"{self.bin}:{os.defpath}", "HF_HUB_OFFLINE": "1"}
@@ -71,7 +96,15 @@ class Account:
     def __exit__(self, *_):
         self.run(self.bin / "launchctl", "bootout")
 
+    def replace_service(self, *command):
+        """Have launchd run this in place of the plist's command."""
+        (self.launchd / "program").write_text(json.dumps(command))
+
+    def background(self, *command, **variables):
+        return Background(command, self.env | variables, self.home, Path(tempfile.mkdtemp(dir=self.home.parent)))
+
     def start(self, *command, stdin=subprocess.DEVNULL, **variables):
+        """Start a program afresh, with pipes."""
         return spawn(command, env=self.env | variables, cwd=self.home, stdin=stdin, **PIPES)
 
     def run(self, *command, **variables):
