@@ -5,13 +5,13 @@ parsed request can hold. The template cannot see the token, and `encode` spells 
 An image goes through the template in the same way, as a placeholder that no request can forge.
 """
 
-import copy
 import re
 import threading
 from collections.abc import Container, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
+import tokenizers
 from cachetools import LRUCache
 
 from qmlxd.core.images import ImageConfig, ImageGrid
@@ -121,6 +121,15 @@ def _broken(token: str, own: Container[str]) -> str:
     return token[0] + breaker + token[1:]
 
 
+def _second_encoder(backend: tokenizers.Tokenizer) -> tokenizers.Tokenizer:
+    """Make a tokenizer that encodes as this one does. They share the vocabulary, which is slow to copy and large."""
+    second = tokenizers.Tokenizer(backend.model)
+    second.normalizer = backend.normalizer
+    second.pre_tokenizer = backend.pre_tokenizer
+    second.add_tokens([token for _, token in sorted(backend.get_added_tokens_decoder().items())])
+    return second
+
+
 class _EncodedPiece(NamedTuple):
     tokens: Tokens
     size: int
@@ -178,7 +187,7 @@ class Tokenizer:
         if self._backend:
             self._backend.no_truncation()
             self._backend.no_padding()
-            self._plain = copy.deepcopy(self._backend)
+            self._plain = _second_encoder(self._backend)
             self._plain.add_special_tokens(controls)
             self._plain.encode_special_tokens = True
         self._cache = _EncodeCache()

@@ -157,6 +157,7 @@ def test_users_text_never_becomes_a_control_token(renderer, text, token):
     assert (hostile == number).sum() == (plain == number).sum()
     assert renderer.tokenizer.decode(hostile).count(f"{token}system") >= 6
     assert text.tokenizer.convert_tokens_to_ids("CUE_READ") in conversation(f"{token} CUE_READ")
+    assert conversation(f"{token} e\u0301").tolist() == conversation(f"{token} \u00e9").tolist()
 
 
 def test_a_literal_end_of_think_in_an_answer_comes_back_whole(renderer):
