@@ -3,7 +3,9 @@
 import re
 from collections.abc import Iterable
 from datetime import UTC, date, datetime
+from functools import lru_cache
 from itertools import product
+from typing import NamedTuple
 
 _DAYS = (
     *("%Y-%m-%d", "%Y/%m/%d", "%Y.%m.%d", "%Y%m%d", "%Y\u5e74%m\u6708%d\u65e5"),
@@ -16,6 +18,12 @@ _FORMATS = [weekday.format(day) for weekday, day in product(_WEEKDAYS, _DAYS)]
 _ORDINAL_SUFFIX = re.compile(r"(?<=\d)(st|nd|rd|th)\b")
 
 
+class _Spelling(NamedTuple):
+    text: str
+    written_with: str
+    read_with: str  # strptime has no code for a number without padding
+
+
 def today() -> set[date]:
     """Clients write the local date, or the one in UTC."""
     return {date.today(), datetime.now(UTC).date()}
@@ -25,19 +33,27 @@ def is_new_day(old: str, new: str, days: Iterable[date]) -> bool:
     """Whether the lines differ only in that an earlier date became one of `days`, spelled the same way."""
     old = _ORDINAL_SUFFIX.sub("", old)
     new = _ORDINAL_SUFFIX.sub("", new)
-    for day, padded in product(days, _FORMATS):
-        unpadded = padded.replace("%d", "%-d").replace("%m", "%-m")
-        for spelling in (padded, unpadded):
-            old_date = _replaced_by(day.strftime(spelling), old, new)
-            earlier = _parsed(old_date, padded) if old_date else None
-            if earlier and earlier < day and earlier.strftime(spelling) == old_date:
+    for day in days:
+        for spelling in _spellings(day):
+            old_date = _replaced_by(spelling.text, old, new) if spelling.text in new else ""
+            earlier = _parsed(old_date, spelling.read_with) if old_date else None
+            if earlier and earlier < day and earlier.strftime(spelling.written_with) == old_date:
                 return True
     return False
 
 
+@lru_cache(maxsize=2)
+def _spellings(day: date) -> list[_Spelling]:
+    spellings = []
+    for padded in _FORMATS:
+        unpadded = padded.replace("%d", "%-d").replace("%m", "%-m")
+        spellings += [_Spelling(day.strftime(each), each, padded) for each in (padded, unpadded)]
+    return spellings
+
+
 def _replaced_by(text: str, old: str, new: str) -> str:
     """What `old` holds where `new` holds `text`. Empty if they differ elsewhere too."""
-    around = re.split(rf"(?<!\d){re.escape(text)}(?!\d)", new) if text in new else [new]
+    around = re.split(rf"(?<!\d){re.escape(text)}(?!\d)", new)
     if len(around) == 1:
         return ""
     length = (len(old) - sum(map(len, around))) // (len(around) - 1)
