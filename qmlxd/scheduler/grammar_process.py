@@ -4,12 +4,10 @@ llguidance is native code that recurses over a client's schema, and a stack over
 daemon compiles only a grammar that a child process has compiled first, on a smaller stack and in limited time.
 """
 
-import os
 import signal
 import subprocess
 import sys
 import threading
-from concurrent.futures import ThreadPoolExecutor
 from hashlib import sha256
 
 import msgspec
@@ -17,13 +15,12 @@ from cachetools import LRUCache, cached
 
 from qmlxd.core.errors import RequestError
 from qmlxd.core.units import MiB
-from qmlxd.reply.grammar.constraint import Constraint, Lark, write
+from qmlxd.reply.grammar.constraint import Constraint, Lark
+from qmlxd.scheduler import grammar_child
+from qmlxd.scheduler.grammar_child import MAX_CPU_SECONDS
 
 MAX_BYTES = 4 * MiB
-MAX_CPU_SECONDS = 2  # processor time, so that a busy machine refuses nothing that an idle one serves
 MAX_SECONDS = 30  # for a child that hangs without using the processor
-_NICENESS = 5  # other clients' turns come first
-_STACK_BYTES = 6 * MiB  # the daemon's threads have 8 MiB on Linux and 16 MiB on macOS
 _MAX_CACHED_BYTES = 32 * MiB
 _CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGABRT)
 
@@ -46,7 +43,7 @@ def write_safely(constraint: Constraint) -> Lark:
 )
 def _run_child(encoded: bytes) -> Lark | str:
     """Return the grammar, or why the schema is refused. Both are cached; a fault of the machine's is raised."""
-    command = [sys.executable, "-P", "-m", __name__]
+    command = [sys.executable, "-P", "-m", grammar_child.__name__]
     try:
         # With close_fds off, macOS spawns the child and does not fork a process that holds a model.
         child = subprocess.run(command, input=encoded, capture_output=True, close_fds=False, timeout=MAX_SECONDS)
@@ -62,24 +59,3 @@ def _run_child(encoded: bytes) -> Lark | str:
         raise RuntimeError(f"the grammar could not be written: {child.stderr.decode(errors='replace')[-300:]}")
     answer: Lark | str = msgspec.json.decode(child.stdout, type=Lark | str)
     return answer
-
-
-def _grammar_or_refusal(constraint: Constraint) -> Lark | str:
-    try:
-        return write(constraint)
-    except RequestError as error:
-        return error.message
-
-
-def _child_main() -> None:
-    constraint = msgspec.json.decode(sys.stdin.buffer.read(), type=Constraint)
-    os.nice(_NICENESS)
-    signal.setitimer(signal.ITIMER_PROF, MAX_CPU_SECONDS)
-    threading.stack_size(_STACK_BYTES)
-    with ThreadPoolExecutor(1) as thread:
-        answer = thread.submit(_grammar_or_refusal, constraint).result()
-    sys.stdout.buffer.write(msgspec.json.encode(answer))
-
-
-if __name__ == "__main__":
-    _child_main()
