@@ -55,6 +55,7 @@ class SpelledFloat(float):
 
 _LENIENT = json.JSONDecoder(strict=False, parse_constant=_finite, parse_float=_finite)
 _SPELLED = json.JSONDecoder(strict=False, parse_constant=_finite, parse_float=SpelledFloat)
+_ENCODER = json.JSONEncoder(ensure_ascii=False)
 
 
 def loads(data: bytes | bytearray | str, spelled: bool = False) -> Any:
@@ -192,7 +193,7 @@ def _end_of_member(text: str, start: int) -> int:
 
 
 def dumps(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False)
+    return _ENCODER.encode(value)
 
 
 def dumps_as_spelled(value: Any) -> str:

@@ -228,8 +228,9 @@ def _types(nodes: tuple[Json, ...]) -> frozenset[str]:
             names.add("integer")
         if names:
             declared.append(names)
-    implied = {kind for keyword, kind in _IMPLIED_TYPES.items() if any(keyword in node for node in nodes)}
-    return ANY.intersection(*declared) if declared else frozenset(implied or ANY)
+    if declared:
+        return ANY.intersection(*declared)
+    return frozenset(kind for node in nodes for keyword, kind in _IMPLIED_TYPES.items() if keyword in node) or ANY
 
 
 def _size(nodes: tuple[Json, ...]) -> int:

@@ -25,7 +25,8 @@ class Patterns:
 
     def search(self, pattern: str, text: str) -> bool | None:
         """Whether the pattern is found in the text. None if it is malformed or too costly to tell."""
-        if self._seconds_left <= 0:
+        is_ignored = self._compiled.get(pattern) == []
+        if is_ignored or self._seconds_left <= 0:
             return None
         started = time.thread_time()
         try:

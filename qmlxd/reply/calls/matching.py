@@ -1,5 +1,7 @@
 """Matches patterns against a reply that is still being generated. Pure."""
 
+from functools import cache
+
 import regex
 
 from qmlxd.reply.calls.base import NoOpening
@@ -13,6 +15,7 @@ NEVER = regex.compile("(?!)")
 _ASCII = [chr(code) for code in range(128)]
 
 
+@cache
 def exactly(marker: str) -> Pattern:
     """Compile the pattern of a marker. That of an empty one, which a format lacks, never matches."""
     return regex.compile(regex.escape(marker)) if marker else NEVER
@@ -37,7 +40,8 @@ def is_cut_in(pattern: Pattern, text: str) -> bool:
     return pattern.match(text[:-1], partial=True) is not None
 
 
-def first_characters_of(patterns: list[Pattern], markers: list[str]) -> str:
+@cache
+def first_characters_of(patterns: tuple[Pattern, ...], markers: tuple[str, ...]) -> str:
     """Find the characters, of ASCII or of these markers, with which one of the patterns may match."""
     candidates = _ASCII + [marker[0] for marker in markers]
     return "".join(each for each in candidates if any(pattern.match(each, partial=True) for pattern in patterns))

@@ -41,8 +41,8 @@ class StreamingToolParser(ToolParser):
 
     @property
     def first_characters(self) -> str:
-        patterns = [self._opener, *(pattern for pattern, _ in self._switches), self._think_start]
-        return first_characters_of(patterns, self.output_format.markers)
+        patterns = (self._opener, *(pattern for pattern, _ in self._switches), self._think_start)
+        return first_characters_of(patterns, tuple(self.output_format.markers))
 
     @property
     def may_open_call(self) -> bool:

@@ -38,8 +38,9 @@ What has been sent cannot be taken back, so tags that may end the call are held 
 latest, the end of the turn.
 """
 
-from dataclasses import replace
 from enum import Enum, auto
+
+from msgspec.structs import replace
 
 from qmlxd.core.events import CallStart
 from qmlxd.core.request import Tool

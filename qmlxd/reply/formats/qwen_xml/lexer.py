@@ -1,9 +1,10 @@
 """Splits text into Qwen's tags, however they are misspelt. It says what a lexeme looks like, never what it does."""
 
-from dataclasses import dataclass, replace
 from enum import Enum, auto
 
 import regex
+from msgspec import Struct
+from msgspec.structs import replace
 
 from qmlxd.reply.text_buffer import CUT, END, TextBuffer
 
@@ -30,8 +31,7 @@ class Form(Enum):
     XML = auto()  # <parameter name="x">: a mistake, but more often a line of a real XML file
 
 
-@dataclass(frozen=True)
-class Lexeme:
+class Lexeme(Struct, frozen=True):
     """A tag, a run of white space or of text, or the end of the reply."""
 
     kind: LexemeKind
