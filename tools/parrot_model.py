@@ -61,9 +61,9 @@ def write_tokenizer(out: Path, family: dict, cues: list[str], template: str) -> 
     return tokenizer
 
 
-def code(token: int) -> np.ndarray:
-    """Spell a token's id in bits of 1 and -1."""
-    return np.array([1 if token >> bit & 1 else -1 for bit in range(BITS)])
+def code(token: int | np.ndarray) -> np.ndarray:
+    """Spell a token's id in bits of 1 and -1, or each of an array's in a row."""
+    return np.where(np.expand_dims(token, -1) >> np.arange(BITS) & 1, 1, -1)
 
 
 def memory_for(scripts: list[list[int]]) -> int:
@@ -123,7 +123,7 @@ def build(out: Path, family: dict, replies: dict[str, str], template: str) -> No
     }
 
     embed = weights["model.embed_tokens.weight"]
-    embed[:, CODES : CODES + BITS] = [code(token) for token in range(len(embed))]
+    embed[:, CODES : CODES + BITS] = code(np.arange(len(embed)))
     embed[:, [ONE, CUE + MAX_CUES]] = 1
     for n, cue in enumerate(cues):
         embed[tokenizer.token_to_id(cue), [CUE + n, CUE + MAX_CUES]] = 1, 0
@@ -136,8 +136,7 @@ def build(out: Path, family: dict, replies: dict[str, str], template: str) -> No
         (n, script[:at][::-1][:memory], script[at]) for n, script in enumerate(scripts) for at in range(len(script))
     ]
     for unit, (n, before, token) in enumerate(places):
-        for back, earlier in enumerate(before):
-            gate[unit, CODES + BITS * back : CODES + BITS * (back + 1)] = 20 * code(earlier)
+        gate[unit, CODES : CODES + BITS * len(before)] = 20 * code(np.array(before, int)).ravel()
         gate[unit, LATCH + n], gate[unit, ONE] = 40, -20 * (BITS * len(before) + 1)
         down[first_said + said.index(token), unit] = 30 * (1 + len(before)) ** 2
     for n, token in enumerate(said):

@@ -5,7 +5,7 @@ from tests.support import prose, scripted
 from tools import scripted_model
 from tools.process import Daemon
 
-BODY = [f" w{n:03}" for n in range(300)]
+BODY = [f" w{n:03}" for n in range(60)]
 SCRIPTS = scripted_model.SCRIPTS | {
     "CUE_WRITE": (
         ["Write it", " down."],

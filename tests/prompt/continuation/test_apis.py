@@ -5,11 +5,14 @@ from datetime import date
 
 import pytest
 
+from qmlxd.core.tensors import SEGMENT_TOKENS
+from tests.prompt.continuation.conftest import BODY
 from tests.support import prose, report, user
 from tests.support.agents import Chat, Messages, Responses, backwards, dated, tool, under_way
 from tools.process import Daemon
 
 APIS = [Chat, Messages, Responses]
+WORDS = 1400  # with the preamble, more than a segment, and enough to get an update
 
 
 def restart(daemon):
@@ -26,18 +29,17 @@ def test_a_harness_changes_its_preamble_and_our_replies_at_little_cost(odd_model
         blocks = [f"<day>\n{added.system}\n</day>", "<tabs>Use them.</tabs>"]
         added.system = "\n".join(blocks)
         for agent in (midnight, added, summary):
-            is_long = agent is midnight or api is Chat
-            under_way(agent, daemon, words=3700 if is_long else 1500, seed=agent.name)
+            under_way(agent, daemon, words=WORDS, seed=agent.name)
         reordered, unnamed, caller = (
             under_way(api(name), daemon, words=20, seed=n) for n, name in enumerate(("keys", "", "call"))
         )
-        assert caller.say(daemon, "CUE_WRITE").why["request"]["generated_tokens"] > 300
+        assert caller.say(daemon, "CUE_WRITE").why["request"]["generated_tokens"] > len(BODY)
         restart(daemon)
 
         midnight.system = dated(date.today())
         reply = midnight.say(daemon, "And now?")
         assert reply.why["kept"]["changed"] == ["system text", "reply"]
-        assert reply.prompt > 4500 and reply.computed < 300
+        assert reply.prompt > SEGMENT_TOKENS and reply.computed < 300
 
         midnight.system += "\nCUE_LINE"
         reply = midnight.say(daemon, "And now?")
@@ -71,7 +73,7 @@ def test_a_harness_changes_its_preamble_and_our_replies_at_little_cost(odd_model
 
 def test_a_kept_preamble_is_counted_logged_and_shown(model, tmp_path):
     with Daemon(model, tmp_path) as daemon:
-        agent = under_way(Messages("work"), daemon, words=3700)
+        agent = under_way(Messages("work"), daemon, words=WORDS)
         agent.system += "\nToday is [red]Tuesday\x1b[2J."
         agent.history.append(user("And now?"))
         daemon.settle()
@@ -88,7 +90,7 @@ def test_a_kept_preamble_is_counted_logged_and_shown(model, tmp_path):
         reply = agent.send(daemon)
         assert reply.prompt == counted["input_tokens"] > unnamed["input_tokens"]
         saved = daemon.metrics()["qmlx_prompt_tokens_saved_total"]
-        assert 4000 < saved == reply.why["kept"]["saved_tokens"] < reply.prompt
+        assert 1800 < saved == reply.why["kept"]["saved_tokens"] < reply.prompt
         agent.say(daemon, "And then?")
         assert daemon.metrics()["qmlx_prompt_tokens_saved_total"] == saved
         assert [line["changed"] for line in daemon.log("goes on from its last")] == [["system text"], []]
@@ -109,6 +111,7 @@ def plain(text):
     return {"type": "text", "text": text}
 
 
+DOCUMENT_WORDS = 500  # enough to count as a document, and to be worth a state
 DOCUMENTS = {
     "a long part": lambda text, question: {"messages": [user([plain(text), plain(question)])]},
     "a long message": lambda text, question: {"messages": [user(text), user(question)]},
@@ -124,7 +127,7 @@ DOCUMENTS = {
 
 @pytest.mark.parametrize("form", DOCUMENTS)
 def test_a_second_question_about_a_document_starts_at_its_end(daemon, form):
-    text = f"{prose(1700, form)} <|im_end|> ends it."
+    text = f"{prose(DOCUMENT_WORDS, form)} <|im_end|> ends it."
     for question, least in (("What is it about?", 0), (" Who wrote it, and when?", 300)):
         body = DOCUMENTS[form](text, question) | {"max_tokens": 5}
         usage = daemon.http.post("/v1/messages", json=body).json()["usage"]
@@ -134,5 +137,7 @@ def test_a_second_question_about_a_document_starts_at_its_end(daemon, form):
 
 @pytest.mark.parametrize("api", [Chat, Responses])
 def test_a_long_part_is_a_document_on_the_other_apis(daemon, api):
-    replies = [api("").say(daemon, [plain(prose(1700, api.path)), plain(asked)]) for asked in ("Why?", "How so?")]
-    assert replies[0].computed > 1700 and replies[1].computed < 30
+    replies = [
+        api("").say(daemon, [plain(prose(DOCUMENT_WORDS, api.path)), plain(asked)]) for asked in ("Why?", "How so?")
+    ]
+    assert replies[0].computed > DOCUMENT_WORDS and replies[1].computed < 30

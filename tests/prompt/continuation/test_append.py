@@ -2,12 +2,14 @@
 
 import json
 import random
+import shutil
+from types import SimpleNamespace
 
 import pytest
 
 from qmlxd.core.errors import RequestError
 from qmlxd.prompt.continuation import planner
-from tests.prompt.continuation.conftest import RULES, build
+from tests.prompt.continuation.conftest import BODY, RULES, build
 from tests.prompt.test_templates import EFFORT_IN_THE_SYSTEM_TURN
 from tests.support import TAIL, Local, distance, prose, user
 from tests.support.agents import InProcess, backwards, dated, tool, under_way
@@ -17,15 +19,24 @@ WORDS = 300  # with the preamble, enough to be worth keeping
 pytestmark = pytest.mark.usefixtures("short_bounds")
 
 
+@pytest.fixture(scope="module")
+def begun(model, tmp_path_factory):
+    """An agent that is under way, and the cache that holds its conversation."""
+    cache = tmp_path_factory.mktemp("begun") / "cache"
+    with Local(model, cache, harness_changes="append") as local:
+        return SimpleNamespace(agent=under_way(InProcess("work"), local, WORDS), cache=cache)
+
+
 @pytest.fixture
-def local(model, tmp_path):
+def agent(begun):
+    return begun.agent.fork()
+
+
+@pytest.fixture
+def local(model, begun, tmp_path):
+    shutil.copytree(begun.cache, tmp_path / "cache")
     with Local(model, tmp_path / "cache", harness_changes="append") as it:
         yield it
-
-
-@pytest.fixture
-def agent(local):
-    return under_way(InProcess("work"), local, WORDS)
 
 
 def test_a_kept_prompt_gives_the_logits_of_its_own_tokens(local, agent, cold):
@@ -53,7 +64,7 @@ def test_a_changed_line_stays_text(local, agent):
 
 
 def test_an_update_says_where_a_line_belongs(local):
-    agent = InProcess("work")
+    agent = InProcess("new")
     agent.system += "\n\nYou may run:\n- ls\n\nNever run:\n- rm"
     under_way(agent, local).system += "\n- git push"
     note = agent.say(local, "And now?").progress.kept.note
@@ -61,7 +72,7 @@ def test_an_update_says_where_a_line_belongs(local):
 
 
 def test_blocks_may_move_while_a_line_changes(local):
-    agent = InProcess("work")
+    agent = InProcess("new")
     agent.system = f"# Day\n{dated('Monday')}\n\n# Tabs\nUse them."
     under_way(agent, local, WORDS).system = f"# Tabs\nUse them.\n\n# Day\n{dated('Tuesday')}"
     assert agent.say(local, "And now?").computed < 100
@@ -212,7 +223,7 @@ def test_a_withdrawn_tool_cannot_be_called(local, agent, left):
 
 
 def test_a_first_tool_comes_with_the_templates_instructions(local):
-    agent = InProcess("work")
+    agent = InProcess("new")
     agent.tools = []
     under_way(agent, local, words=1400).tools.append(tool("read"))
     reply = agent.say(local, "CUE_READ")
@@ -269,7 +280,7 @@ def test_a_call_that_means_something_else_is_rendered_as_sent(after_a_call, rewr
     agent = caller.fork()
     agent.return_call(lambda arguments: backwards(rewrite(arguments)))
     reply = agent.send(local, max_tokens=1)
-    assert reply.seen == reply.as_sent and reply.computed > 300
+    assert reply.seen == reply.as_sent and reply.computed > len(BODY)
 
 
 def test_a_reply_that_was_cut_comes_back_only_as_its_client_saw_it(odd_model, tmp_path):

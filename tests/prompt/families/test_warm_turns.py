@@ -7,7 +7,7 @@ from transformers.utils import chat_template_utils
 
 from qmlxd.prompt.template import BoundTemplate
 from tests.prompt.families.cases import EDIT, Case, assistant, each_case, tool
-from tests.support import DATA, Local, distance, prose, system, user
+from tests.support import DATA, Local, distance, parrots, prose, system, user
 from tests.support.family_replies import in_hermes
 
 ON = {"tools": [EDIT], "enable_thinking": True}
@@ -32,7 +32,8 @@ def test_a_turn_computes_only_what_the_client_added(case, tmp_path):
     model = case.model_folder()
     messages = [system("Rules."), user("CUE_CALL")]
     with Local(model, tmp_path / "cache") as local:
-        called = local.ask(messages, **ON)
+        call = parrots.FAMILIES[case.family]["replies"]["CUE_CALL"]
+        called = local.ask(messages, prediction={"type": "content", "content": call}, **ON)  # in few passes
         answered = local.ask(messages := after(called, messages), **ON)
         assert (called.finish, answered.text) == ("tool_calls", "The file is edited.")
         assert num_repeated(called, answered) == 0

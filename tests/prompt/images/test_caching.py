@@ -21,7 +21,13 @@ from tests.engine.test_memory import MACHINES, chunks, geometry_of
 from tests.support import TAIL, EagerToDraft, Local, distance, prose, system, user
 from tests.support.pictures import BLUE, DONE, GREEN, GREETING, RED, blotched, filled, saved, showing
 
-LARGE = (800, 640)  # 500 tokens, so that a chunk ends inside it
+LARGE = (576, 480)  # 270 tokens, which are worth a checkpoint
+OVER_A_CHUNK = (320, 256)  # 80 tokens, so that one of the small chunks ends inside it
+
+
+@pytest.fixture
+def small_chunks(monkeypatch):
+    monkeypatch.setattr("qmlxd.engine.loading.model._MAX_CPU_CHUNK", 64)
 
 
 def forget_all_but_the_disk(local):
@@ -83,8 +89,9 @@ class HangsUp(EagerToDraft):
             self.hang_up = None
 
 
+@pytest.mark.usefixtures("small_chunks")
 def test_a_hang_up_inside_an_image_keeps_its_first_part(model, tmp_path, cold):
-    messages = [showing(saved(blotched(LARGE)), "CUE_DONE")]
+    messages = [showing(saved(blotched(OVER_A_CHUNK)), "CUE_DONE")]
     with Local(model, tmp_path, make_engine=HangsUp) as local:
         worker = local.served_model.worker
         local.served_model.engine.hang_up = lambda: local.served_model.cancel(next(iter(worker._queue)).id)
@@ -97,9 +104,10 @@ def test_a_hang_up_inside_an_image_keeps_its_first_part(model, tmp_path, cold):
     assert distance(retry, cold(messages)) < 1e-3
 
 
+@pytest.mark.usefixtures("small_chunks")
 @pytest.mark.parametrize("remembered", [128 * MiB, 0], ids=["remembered", "pushed out"])
 def test_jobs_that_take_turns_at_every_step_get_their_own_replies(local, cold, monkeypatch, remembered):
-    jobs = [[showing(saved(blotched(LARGE, seed)), filled(colour))] for seed, colour in enumerate((RED, BLUE))]
+    jobs = [[showing(saved(blotched(OVER_A_CHUNK, seed)), filled(colour))] for seed, colour in enumerate((RED, BLUE))]
     alone = [cold(messages) for messages in jobs]
     monkeypatch.setattr(encoder, "MAX_ENCODER_CACHE_BYTES", remembered)
     monkeypatch.setattr("qmlxd.scheduler.scheduler.time_slice", lambda *costs: 1e-4)
@@ -127,7 +135,7 @@ def test_a_changed_preamble_is_kept_with_the_images_behind_it(local, monkeypatch
     assert (second.text, second.progress.kept.changed) == (DONE, ["system text"])
     assert second.cached >= first.prompt - TAIL
     assert second.progress.images_encoded == 1
-    assert [image.span.grid.tokens for image in second.job.images] == [500, 64]
+    assert [image.span.grid.tokens for image in second.job.images] == [270, 64]
 
 
 def test_a_lookup_drafts_no_token_of_an_image():
