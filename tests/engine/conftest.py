@@ -3,6 +3,16 @@ import os
 import mlx.core as mx
 import pytest
 
+from tools import random_vision_model
+
+
+@pytest.fixture(scope="session")
+def bytewise(tmp_path_factory):
+    """A model with a token for each byte. The random models that take its vocabulary are quick to load and to run."""
+    folder = tmp_path_factory.mktemp("bytewise")
+    random_vision_model.build(folder)
+    return folder
+
 
 @pytest.fixture(params=["on", "off"], ids=["block recurrence", "a Mac's recurrence"])
 def either_recurrence(request, monkeypatch):

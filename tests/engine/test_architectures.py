@@ -27,7 +27,7 @@ from tools import family_models
 from tools.process import PATIENCE
 
 pytestmark = pytest.mark.usefixtures("no_compiler")
-PROMPT = random.Random(0).choices(range(100, 1000), k=91)  # past every window, chunk and top-k, and in an open pool
+PROMPT = random.Random(0).choices(range(256), k=91)  # past every window, chunk and top-k, and in an open pool
 
 
 def zeroing(monkeypatch, part):
@@ -47,9 +47,9 @@ def zeroing(monkeypatch, part):
     [*((family, False) for family in family_models.FAMILIES), ("deepseek_v41", True), ("llama4", True)],
 )
 def test_a_restore_gives_the_cold_logits_and_needs_both_segments_and_state(
-    model, tmp_path, monkeypatch, family, quantised
+    bytewise, tmp_path, monkeypatch, family, quantised
 ):
-    folder = family_models.build(family, model, tmp_path / "model", quantised)
+    folder = family_models.build(family, bytewise, tmp_path / "model", quantised)
     with Local(folder, tmp_path / "cache", speculation="off") as local:
         cold = local.ask(PROMPT, max_tokens=2)
         local.settle()
@@ -86,11 +86,11 @@ def test_pooled_rows_survive_any_cuts_and_no_token_carries_a_later_ones_row(seed
 
 
 @pytest.fixture(scope="module")
-def pooled_model(model, tmp_path_factory):
+def pooled_model(bytewise, tmp_path_factory):
     """DeepSeek V4.1 with pools of 1, 3 and 128 tokens. The last has no row after the numerics probe."""
     layers = {"num_hidden_layers": 3, "kv_source_layer_ids": [0, 1, 2], "index_source_layer_ids": [0, 1, 2]}
     return family_models.build(
-        "deepseek_v41", model, tmp_path_factory.mktemp("pooled"), compress_ratios=[1, 3, 128], **layers
+        "deepseek_v41", bytewise, tmp_path_factory.mktemp("pooled"), compress_ratios=[1, 3, 128], **layers
     )
 
 
@@ -120,8 +120,8 @@ def next_logprobs(cache, tokens):
 
 
 @pytest.mark.parametrize("family", ["deepseek_v41", "llama4"])
-def test_a_cache_that_was_saved_in_mid_decode_goes_on_exactly(model, tmp_path, family):
-    engine = MlxEngine(family_models.build(family, model, tmp_path, attention_chunk_size=24), Settings())
+def test_a_cache_that_was_saved_in_mid_decode_goes_on_exactly(bytewise, tmp_path, family):
+    engine = MlxEngine(family_models.build(family, bytewise, tmp_path, attention_chunk_size=24), Settings())
     engine.load()
     tokens = np.array(PROMPT[:40], np.uint32)
     original, copy = CacheHandle(engine), CacheHandle(engine)
@@ -136,8 +136,8 @@ def test_a_cache_that_was_saved_in_mid_decode_goes_on_exactly(model, tmp_path, f
     assert next_logprobs(copy, tokens) == next_logprobs(original, tokens)
 
 
-def test_chunked_attention_drops_rejected_drafts_across_its_blocks(model, tmp_path):
-    engine = MlxEngine(family_models.build("llama4", model, tmp_path, attention_chunk_size=24), Settings())
+def test_chunked_attention_drops_rejected_drafts_across_its_blocks(bytewise, tmp_path):
+    engine = MlxEngine(family_models.build("llama4", bytewise, tmp_path, attention_chunk_size=24), Settings())
     engine.load()
     assert engine.describe().can_draft
     assert check_drafts(engine).largest_difference < 1e-4
@@ -171,10 +171,10 @@ def test_a_restore_over_another_branch_keeps_the_pooled_rows_that_they_share(poo
     [mlx_lm_caches.ConcatenateKVCache, lambda: mlx_lm_caches.QuantizedKVCache(32)],
     ids=["concatenate", "quantized"],
 )
-def test_the_cache_classes_that_no_architecture_chooses_restore_too(model, tmp_path, monkeypatch, make):
+def test_the_cache_classes_that_no_architecture_chooses_restore_too(bytewise, tmp_path, monkeypatch, make):
     monkeypatch.setitem(family_models.FAMILIES, "llama", ("llama", {}))
     monkeypatch.setattr(llama.Model, "make_cache", lambda self: [make() for _ in self.layers])
-    engine = MlxEngine(family_models.build("llama", model, tmp_path), Settings())
+    engine = MlxEngine(family_models.build("llama", bytewise, tmp_path), Settings())
     engine.load()
     assert engine.describe().sizes.token and not engine.describe().sizes.state
     with scratch_store(engine.describe()) as store:

@@ -98,7 +98,7 @@ def test_a_restore_gives_the_cold_logits_and_a_zeroed_one_does_not(
 ):
     monkeypatch.setenv("QMLXD_BLOCK_RECURRENCE", blocks)
     folder = build(family, model, tmp_path / "model", quantised)
-    messages, options = [user(prose(150))], {"max_tokens": 4}
+    messages, options = [user(prose(70))], {"max_tokens": 4}  # past the window, and a block of the recurrence
     tolerance = 1e-4 if family == "llama" else 0  # with a state, both runs make the same cuts
     with Local(folder, tmp_path / "cache") as local:
         cold = local.ask(messages, **options)
@@ -116,7 +116,8 @@ def test_a_restore_gives_the_cold_logits_and_a_zeroed_one_does_not(
 @pytest.mark.parametrize("family", ["gemma3_text", "falcon_h1"])
 def test_pauses_in_mid_decode_change_nothing(model, tmp_path, monkeypatch, family):
     folder = build(family, model, tmp_path / "model")
-    prompts, options = [[user(prose(30, seed))] for seed in (1, 2)], {"max_tokens": 40, "temperature": 1, "seed": 7}
+    # A reply pauses at each place of the window of 24.
+    prompts, options = [[user(prose(30, seed))] for seed in (1, 2)], {"max_tokens": 26, "temperature": 1, "seed": 7}
     with Local(folder, tmp_path / "alone") as local:
         alone = [local.ask(prompt, **options) for prompt in prompts]
     short_time_slices(monkeypatch)

@@ -90,8 +90,8 @@ def decode_by_mlx_lm(folder):
         pytest.param("gpt_oss", {}, {}, 2, id="another family's experts, with biases"),
     ],
 )
-def test_fewer_matmuls_give_mlx_lms_logprobs_to_the_bit(model, tmp_path, family, formats, changes, num_saved):
-    folder = build(family, model, tmp_path, formats, **changes)
+def test_fewer_matmuls_give_mlx_lms_logprobs_to_the_bit(bytewise, tmp_path, family, formats, changes, num_saved):
+    folder = build(family, bytewise, tmp_path, formats, **changes)
     engine = MlxEngine(folder, Settings())
     engine.load()
     logprobs, matmuls = decode(engine)
@@ -111,8 +111,8 @@ def test_experts_with_a_scale_for_each_matrix_stay_apart():
 
 
 @pytest.mark.usefixtures("no_compiler")
-def test_fusing_leaves_the_fingerprint_as_it_was(model, tmp_path, monkeypatch):
-    open_engine = partial(MlxEngine, build("qwen3_5_moe", model, tmp_path, {}), Settings())
+def test_fusing_leaves_the_fingerprint_as_it_was(bytewise, tmp_path, monkeypatch):
+    open_engine = partial(MlxEngine, build("qwen3_5_moe", bytewise, tmp_path, {}), Settings())
     fused = open_engine().load()
     monkeypatch.setattr(Qwen3NextArchitecture, "fuse_projections", lambda self: None)
     assert np.any(fused)
@@ -122,8 +122,8 @@ def test_fusing_leaves_the_fingerprint_as_it_was(model, tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("family", "sizes"), [("qwen3_5", {"intermediate_size": 8192}), ("qwen3_5_moe", {"num_experts": 128})]
 )
-def test_no_weight_is_in_memory_twice_and_an_unload_frees_them_all(model, tmp_path, family, sizes):
-    folder = family_models.build(family, model, tmp_path, num_hidden_layers=8, **sizes)
+def test_no_weight_is_in_memory_twice_and_an_unload_frees_them_all(bytewise, tmp_path, family, sizes):
+    folder = family_models.build(family, bytewise, tmp_path, num_hidden_layers=8, **sizes)
     mx.synchronize()
     before = mx.get_active_memory()
     engine = MlxEngine(folder, Settings())

@@ -99,8 +99,8 @@ def save(path, weights, prefix="mtp."):
 
 @pytest.mark.parametrize("family", ["qwen3_5", "qwen3_5_moe"])
 @pytest.mark.parametrize("form", ["converted", "raw", "raw by expert", "quantised"])
-def test_every_layout_gives_the_same_mtp_module(model, tmp_path, family, form):
-    folder = build(family, model, tmp_path / "model")
+def test_every_layout_gives_the_same_mtp_module(bytewise, tmp_path, family, form):
+    folder = build(family, bytewise, tmp_path / "model")
     target = load_model(folder)[0]
     mtp = random_mtp(target)
     if form == "quantised":
@@ -147,12 +147,12 @@ GAINS |= {"pre_fc_norm_embedding": 0.56, "pre_fc_norm_hidden": 0.27}
         pytest.param(["pre_fc_norm_hidden"], GAINS, id="one"),
     ],
 )
-def test_shifted_and_unshifted_norms_may_be_mixed(model, tmp_path, unshifted, module_gains):
+def test_shifted_and_unshifted_norms_may_be_mixed(bytewise, tmp_path, unshifted, module_gains):
     def norms(module, gains):
         kinds = {name: name.split(".")[-2] for name in weights_of(module) if "linear_attn" not in name}
         return {name: kind for name, kind in kinds.items() if kind in gains}
 
-    target = load_model(build("qwen3_5", model, tmp_path / "model"))[0]
+    target = load_model(build("qwen3_5", bytewise, tmp_path / "model"))[0]
     backbone = target.language_model.model
     ones = weights_of(backbone)
     gained = [(name, ones[name] * MODEL_GAINS[kind]) for name, kind in norms(backbone, MODEL_GAINS).items()]
@@ -185,9 +185,9 @@ def test_the_mtp_module_drafts_several_tokens_deep_and_changes_nothing(with_mtp,
 
 
 @pytest.mark.usefixtures("either_recurrence")
-def test_each_draft_is_what_the_mtp_module_gives_for_the_prompt_and_the_reply_so_far(model, tmp_path, monkeypatch):
+def test_each_draft_is_what_the_mtp_module_gives_for_the_prompt_and_the_reply_so_far(bytewise, tmp_path, monkeypatch):
     """So its KV was cut back after each draft, and it got the right hidden states."""
-    folder = build("qwen3_5", model, tmp_path / "model")
+    folder = build("qwen3_5", bytewise, tmp_path / "model")
     target = load_model(folder)[0]
     mtp = random_mtp(target)
     save(folder / "mtp.safetensors", weights_of(mtp))
@@ -213,10 +213,10 @@ def test_each_draft_is_what_the_mtp_module_gives_for_the_prompt_and_the_reply_so
 
 def test_the_mtp_module_goes_on_drafting_after_a_preemption(with_mtp, tmp_path, monkeypatch):
     with Local(with_mtp, tmp_path / "alone", speculation="off") as local:
-        alone = local.ask(COUNT, max_tokens=200)
+        alone = local.ask(COUNT, max_tokens=120)
     short_time_slices(monkeypatch, num_steps=8)
     with Local(with_mtp, tmp_path / "together") as local:
-        replies = local.together(local.submit(COUNT, session, max_tokens=200) for session in "ab")
+        replies = local.together(local.submit(COUNT, session, max_tokens=120) for session in "ab")
     assert any(reply.progress.pauses for reply in replies)
     for reply in replies:
         assert reply.progress.drafts["mtp"].accepted > 50

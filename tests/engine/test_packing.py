@@ -35,11 +35,11 @@ EITHER_WAY = pytest.mark.parametrize("family", ["qwen3_5_moe", "llama"], ids=["o
 
 
 @pytest.fixture
-def load(model, tmp_path, monkeypatch):
+def load(bytewise, tmp_path, monkeypatch):
     monkeypatch.setitem(family_models.FAMILIES, "llama", ("llama", {}))
 
     def loaded(family, quantised=False, change=lambda folder: folder, **settings):
-        engine = MlxEngine(change(family_models.build(family, model, tmp_path, quantised)), Settings(**settings))
+        engine = MlxEngine(change(family_models.build(family, bytewise, tmp_path, quantised)), Settings(**settings))
         engine.load()
         return engine
 

@@ -175,10 +175,10 @@ def test_fused_heads_and_sliding_windows_leave_their_memory_to_the_context(name,
         ("glm5_next", {"num_key_value_heads": 8}),
     ],
 )
-def test_the_estimate_is_the_engines_and_covers_the_measured_peak(model, tmp_path, family, changes):
+def test_the_estimate_is_the_engines_and_covers_the_measured_peak(bytewise, tmp_path, family, changes):
     """A CPU has no fused kernel, and frees an array sooner than Metal does."""
     if family in family_models.FAMILIES:
-        folder = family_models.build(family, model, tmp_path, num_attention_heads=8, **changes)
+        folder = family_models.build(family, bytewise, tmp_path, num_attention_heads=8, **changes)
     else:
         folder = pytest.importorskip("tools.vlm_models").build(tmp_path, family, num_attention_heads=8, **changes)
     engine = MlxEngine(folder, Settings())

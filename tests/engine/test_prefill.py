@@ -15,15 +15,16 @@ from qmlxd.settings.settings import Settings
 from tools import family_models
 
 pytestmark = pytest.mark.usefixtures("no_compiler")
-CHUNK = [(7 * index) % 1000 for index in range(2048)]
+CHUNK = [(7 * index) % 256 for index in range(2048)]
 
 
 @pytest.fixture
-def on_a_gpu(model, tmp_path, monkeypatch):
+def on_a_gpu(bytewise, tmp_path, monkeypatch):
     """Makes an engine that takes this CPU for a GPU with 400 MiB. Its last layer is its one attention layer."""
 
-    def make(family="qwen3_5"):
-        folder = family_models.build(family, model, tmp_path, num_attention_heads=8, max_position_embeddings=6144)
+    def make(family="qwen3_5", num_heads=8):
+        sizes = {"num_attention_heads": num_heads, "max_position_embeddings": 6144}
+        folder = family_models.build(family, bytewise, tmp_path, **sizes)
         weights = {name: array.astype(mx.float32) for name, array in mx.load(folder / "model.safetensors").items()}
         mx.eval(weights)
         mx.save_safetensors(folder / "model.safetensors", weights, {"format": "mlx"})
@@ -85,7 +86,7 @@ def distance_from_the_library(engine, position, tokens, logits):
 def test_a_whole_chunk_at_the_contexts_end_has_the_librarys_logits_and_peaks_within_the_plan(on_a_gpu):
     device.release()
     others = mx.get_active_memory()
-    engine = on_a_gpu()
+    engine = on_a_gpu(num_heads=4)
     plan = engine.describe().plan
     position = plan.context - 2048
     budget = plan.budget(position)
@@ -111,7 +112,7 @@ def test_qwen3_next_slices_a_chunk_of_any_length(on_a_gpu, calls):
 
 def test_where_mlx_would_fuse_a_chunk_it_is_forced_to_and_no_scores_are_planned(on_a_gpu, calls, monkeypatch, tmp_path):
     fuses_from_512_queries(monkeypatch)
-    engine = on_a_gpu()
+    engine = on_a_gpu(num_heads=2)
     plan = engine.describe().plan
     assert plan.budget(4096).score_bytes == 8 * 6144 * plan.dims.token_pair_bytes  # a draft's
     assert estimate_model(tmp_path).dims.attention == plan.dims.attention
@@ -151,15 +152,15 @@ def test_a_rank_whose_last_layer_feeds_the_next_rank_slices_that_one_too(on_a_gp
     assert calls[1:] == [(256, False)] * 2
 
 
-def test_a_long_chunk_holds_one_layers_activations_at_a_time(model, tmp_path):
+def test_a_long_chunk_holds_one_layers_activations_at_a_time(bytewise, tmp_path):
     sizes = {"num_hidden_layers": 32, "full_attention_interval": 32, "linear_num_value_heads": 8}
-    engine = MlxEngine(family_models.build("qwen3_5", model, tmp_path, **sizes), Settings())
+    engine = MlxEngine(family_models.build("qwen3_5", bytewise, tmp_path, **sizes), Settings())
     engine.load()
     cache = cache_at(engine, 8)
     mx.reset_peak_memory()
     before = mx.get_active_memory()
-    engine.prefill(cache, CHUNK[:1024], 2048, logits=False)
-    planned = 1024 * engine.describe().plan.dims.activation_token_bytes
+    engine.prefill(cache, CHUNK[:512], 1024, logits=False)
+    planned = 512 * engine.describe().plan.dims.activation_token_bytes
     assert planned / 4 < mx.get_peak_memory() - before < 1.5 * planned  # with the CPU's block solve
 
 

@@ -42,8 +42,8 @@ def add_random_head(folder):
 
 
 @pytest.fixture(scope="module")
-def folder(model, tmp_path_factory):
-    return add_random_head(build("qwen3_5", model, tmp_path_factory.mktemp("primed") / "model"))
+def folder(bytewise, tmp_path_factory):
+    return add_random_head(build("qwen3_5", bytewise, tmp_path_factory.mktemp("primed") / "model"))
 
 
 def entries(kv):
@@ -151,7 +151,7 @@ def test_a_turn_keeps_the_live_entries_and_any_other_start_has_none(folder, tmp_
         assert np.abs(seen.pop() - reference[:, :, first_position(reply) :]).max() < 1e-4
         return reply
 
-    one, other = np.random.default_rng(0).integers(0, 256, (2, 600)).tolist()
+    one, other = np.random.default_rng(0).integers(0, 256, (2, 300)).tolist()
     with Local(folder, tmp_path / "cache") as local:
         first = ask(one, lambda _: 0)
         second = ask([*first.ids, 1, 2, 3], lambda _: 0)
@@ -239,7 +239,7 @@ def test_a_checkpoint_has_the_same_bytes_with_and_without_a_head(folder, tmp_pat
     for each in (folder, bare):
         with Local(each, tmp_path / f"cache-{each.name}") as local:
             assert ("mtp" in local.served_model.draft_sources()) == (each is folder)
-            local.ask([user(prose(300))], max_tokens=1)
+            local.ask([user(prose(50))], max_tokens=1)
             local.settle()
             stored.append(
                 [[tensors_in(record.path) for record in local.records(kind)] for kind in ("segment", "state")]

@@ -18,19 +18,20 @@ from tests.engine.test_families import DELTA_FAMILIES, build, on_either_recurren
 from tests.support import Local, prose, user
 from tests.support.decoding import forward_one, sample_one
 
-TEXT = np.random.default_rng(0).integers(0, 2000, 100).tolist()
+TEXT = np.random.default_rng(0).integers(0, 256, 100).tolist()
 PROMPT = 20
 NUM_DRAFT_TOKENS = 7
+ONE_ROUND = 40  # tokens of a reply, in which each place of a draft has its turn
 
 
-def logprobs_along_the_text(engine, drafts):
+def logprobs_along_the_text(engine, drafts, num_tokens=ONE_ROUND):
     """Of each token after the prompt. With drafts, each place of a draft is wrong in turn, and then none."""
     cache = engine.new_cache()
     engine.prefill(cache, TEXT[:PROMPT], PROMPT, logits=True)
     engine.start_sampling(cache, Sampling(temperature=0), 1, [])
     logprobs = []
     passes = 0
-    for index in range(PROMPT, len(TEXT)):
+    for index in range(PROMPT, PROMPT + num_tokens):
         sample = sample_one(engine, cache, TokenConstraint(forced=TEXT[index]), feed=False)
         logprobs.append(sample.logprob)
         if not sample.drafted:
@@ -39,6 +40,7 @@ def logprobs_along_the_text(engine, drafts):
             draft = coming[:right] + [token + 1 for token in coming[right:]]
             forward_one(engine, cache, TEXT[index], draft if drafts and right >= 0 else [], 0)
             passes += 1
+    assert passes > NUM_DRAFT_TOKENS + 2
     assert (passes < len(logprobs) / 3) == drafts
     return np.array(logprobs)
 
@@ -51,32 +53,32 @@ def by_mlx_lm_alone(model):
 
 @pytest.mark.parametrize(("family", "blocks"), on_either_recurrence([*DELTA_FAMILIES, "llama", "gemma3_text"]))
 def test_a_draft_rejected_at_any_place_leaves_the_cache_of_the_accepted_tokens(
-    model, tmp_path, monkeypatch, family, blocks
+    bytewise, tmp_path, monkeypatch, family, blocks
 ):
     monkeypatch.setenv("QMLXD_BLOCK_RECURRENCE", blocks)
-    engine = MlxEngine(build(family, model, tmp_path / "model"), Settings())
+    engine = MlxEngine(build(family, bytewise, tmp_path / "model"), Settings())
     expected = by_mlx_lm_alone(engine.model)
     assert engine.describe().can_draft
-    assert np.abs(logprobs_along_the_text(engine, drafts=True) - expected).max() < 1e-4
+    assert np.abs(logprobs_along_the_text(engine, drafts=True, num_tokens=len(expected)) - expected).max() < 1e-4
     if family.startswith("qwen"):
         monkeypatch.setattr(
             "qmlxd.engine.families.qwen3_5.gated_delta.RollbackTape.roll_back", lambda self, num_kept: None
         )
     else:
         monkeypatch.setattr("qmlxd.engine.kv.cache.SequenceCache.trim_kv", lambda self, num_tokens: None)
-    assert np.abs(logprobs_along_the_text(engine, drafts=True) - expected).max() > 1e-2
+    assert np.abs(logprobs_along_the_text(engine, drafts=True) - expected[:ONE_ROUND]).max() > 1e-2
 
 
-def test_a_quantised_model_in_half_precision_rolls_back_within_its_rounding(model, tmp_path, monkeypatch):
-    engine = MlxEngine(build("qwen3_5_moe", model, tmp_path / "model", quantised=True), Settings())
+def test_a_quantised_model_in_half_precision_rolls_back_within_its_rounding(bytewise, tmp_path, monkeypatch):
+    engine = MlxEngine(build("qwen3_5_moe", bytewise, tmp_path / "model", quantised=True), Settings())
     plain = logprobs_along_the_text(engine, drafts=False)
     error = np.abs(logprobs_along_the_text(engine, drafts=True) - plain).mean()
     monkeypatch.setattr("qmlxd.engine.families.qwen3_5.gated_delta.RollbackTape.roll_back", lambda self, num_kept: None)
     assert error < 0.02 < np.abs(logprobs_along_the_text(engine, drafts=True) - plain).mean()
 
 
-def test_a_rollback_runs_no_projection_again(model, tmp_path, monkeypatch):
-    engine = MlxEngine(build("qwen3_5", model, tmp_path / "model"), Settings())
+def test_a_rollback_runs_no_projection_again(bytewise, tmp_path, monkeypatch):
+    engine = MlxEngine(build("qwen3_5", bytewise, tmp_path / "model"), Settings())
     cache = engine.new_cache()
     engine.prefill(cache, TEXT[:PROMPT], PROMPT, logits=False)
     engine.start_sampling(cache, Sampling(temperature=0), None, [])
@@ -90,9 +92,9 @@ def test_a_rollback_runs_no_projection_again(model, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("window", [0, 16])
-def test_attention_split_for_metal_gives_the_same_logits(model, tmp_path, monkeypatch, window):
+def test_attention_split_for_metal_gives_the_same_logits(bytewise, tmp_path, monkeypatch, window):
     monkeypatch.setenv("QMLXD_BLOCK_RECURRENCE", "off")  # as on Metal
-    engine = MlxEngine(build("qwen3_5", model, tmp_path / "model"), Settings(attention_window=window))
+    engine = MlxEngine(build("qwen3_5", bytewise, tmp_path / "model"), Settings(attention_window=window))
     plain = logprobs_along_the_text(engine, drafts=False)
     engine._architecture.splits_attention = True
     monkeypatch.setattr(sdpa, "_MAX_FUSED_LANES", 6)
@@ -119,9 +121,9 @@ def test_fused_attention_takes_two_queries_on_the_122b_and_eight_on_the_4b():
 
 
 @pytest.mark.parametrize("family", ["jamba", "falcon_h1", "mamba"])
-def test_a_family_that_cannot_be_rolled_back_decodes_plainly(model, tmp_path, family):
-    with capture_logs() as logs, Local(build(family, model, tmp_path / "model"), tmp_path / "cache") as local:
-        reply = local.ask([user(prose(20))], max_tokens=30, logit_bias={"7": 100})
+def test_a_family_that_cannot_be_rolled_back_decodes_plainly(bytewise, tmp_path, family):
+    with capture_logs() as logs, Local(build(family, bytewise, tmp_path / "model"), tmp_path / "cache") as local:
+        reply = local.ask([user(prose(4))], max_tokens=30, logit_bias={"7": 100})
     assert (reply.generated, reply.progress.passes) == (30, 30)
     assert any("one token a pass" in line["event"] for line in logs)
 
@@ -160,10 +162,10 @@ def test_a_seeded_draw_goes_by_the_probabilities_and_lets_mtp_drafts_agree_more(
     ("quantised", "blocks", "is_equal"), [(True, "on", True), (False, "off", True), (False, "on", False)]
 )
 def test_a_prefill_is_mlx_lms_to_the_bit_in_half_precision_or_with_blocks_off(
-    model, tmp_path, monkeypatch, quantised, blocks, is_equal
+    bytewise, tmp_path, monkeypatch, quantised, blocks, is_equal
 ):
     monkeypatch.setenv("QMLXD_BLOCK_RECURRENCE", blocks)
-    engine = MlxEngine(build("qwen3_5", model, tmp_path / "model", quantised), Settings())
+    engine = MlxEngine(build("qwen3_5", bytewise, tmp_path / "model", quantised), Settings())
     cache = engine.new_cache()
     engine.prefill(cache, TEXT[:PROMPT], PROMPT, logits=False)
     theirs = make_prompt_cache(engine.model)

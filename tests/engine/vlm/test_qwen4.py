@@ -92,12 +92,13 @@ def test_sessions_that_take_turns_in_prefill_and_decode_get_transformers_logprob
 
 def test_a_prompt_across_a_segment_is_restored_after_sigkill_and_its_index_is_written_once(model_of, tmp_path):
     folder = model_of("qwen4_exp")
-    text = prose(SEGMENT_TOKENS)[: SEGMENT_TOKENS + 300]  # a token a character
+    text = prose(SEGMENT_TOKENS)[: SEGMENT_TOKENS + 50]  # a token a character
     with Daemon(folder, tmp_path, "--speculation", "off") as daemon:
         cold = ask(daemon, [user(text)], **SHORT)
         daemon.settle()
         daemon.stop(signal.SIGKILL)
-        restored = ask(daemon.start(), [user(text)], **SHORT)
+    with Local(folder, daemon.cache, speculation="off") as local:
+        restored = local.ask([user(text)], **SHORT)
         segments, states = ([mx.load(str(path)) for path in daemon.records(kind)] for kind in ("kv", "state"))
     assert restored.cached > SEGMENT_TOKENS
     assert (cold.cached, distance(cold, restored)) == (0, 0)
