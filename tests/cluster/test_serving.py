@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
+from cachetools import cached
 
 from tests.support import Local, ask, distance, prose, report, user, wait_until
 from tests.support.holding import PATCH, held_at, held_job
@@ -76,8 +77,13 @@ def alone(halvable, tmp_path_factory):
         yield it
 
 
+@cached({}, key=lambda alone, messages, **fields: json.dumps([messages, fields]))
+def reply_of(alone, messages, **fields):
+    return alone.ask(messages, **fields)
+
+
 def assert_agrees(reply, alone, messages, **fields):
-    expected = alone.ask(messages, **fields)
+    expected = reply_of(alone, messages, **fields)
     assert reply.tokens == expected.tokens
     assert distance(reply, expected) < 1e-3
 
@@ -125,7 +131,7 @@ def test_after_sigkill_of_both_only_the_tail_is_computed_and_a_damaged_record_is
 
 def test_drafts_are_accepted_and_rolled_back_on_every_rank(cluster, alone):
     messages = [user(prose(20, 3))]
-    expected = alone.ask(messages, **REPETITIVE).message["reasoning_content"]
+    expected = reply_of(alone, messages, **REPETITIVE).message["reasoning_content"]
     nearly = "".join("z" if place % 12 == 11 else letter for place, letter in enumerate(expected))
     before = cluster.metrics()
     reply = ask(cluster, messages, prediction={"type": "content", "content": nearly}, **REPETITIVE)
@@ -222,7 +228,7 @@ def test_an_idle_cluster_sleeps_and_only_rank_0_listens_or_keeps_a_cache(cluster
 
 @pytest.mark.parametrize(("number", "reaches"), [(signal.SIGTERM, 1), (signal.SIGINT, 2)], ids=["SIGTERM", "Ctrl-C"])
 def test_a_signal_to_rank_0_or_to_both_ends_all_with_0_and_keeps_the_prefill(cluster, number, reaches):
-    body = {"messages": [user(prose(300, 100 + number))], "stream": True}
+    body = {"messages": [user(prose(300, 100 + number)[:600])], "stream": True}  # held after two chunks
     with held_at(cluster, 500), cluster.http.stream("POST", "/v1/chat/completions", json=body) as stream:
         held_job(cluster, 500)
         for rank in cluster.ranks[:reaches]:
