@@ -1,6 +1,6 @@
 """Restores, drafts, the MTP module, images and preemption, on a Mac's GPU. Those runs are marked `metal`.
 
-Each test also runs on the CPU, with the recurrence that a Mac runs. None assumes a chunk length or a speed.
+Each test also runs on the CPU, with the recurrence that a Mac runs. None assumes a speed.
 The expected replies come from this process, which always computes on the CPU, with no drafts.
 """
 
@@ -19,6 +19,7 @@ from tools.process import Daemon
 NO_METAL = pytest.mark.skipif(not mx.metal.is_available(), reason="needs the GPU of a Mac")
 VARIABLES = {"cpu": {"QMLXD_BLOCK_RECURRENCE": "off"}, "gpu": {"QMLXD_DEVICE": "gpu", "MLX_ENABLE_TF32": "0"}}
 TOLERANCE = {"cpu": 1e-3, "gpu": 1e-2}  # for other chunk cuts and other kernels
+LONG = {"cpu": 400, "gpu": 2000}  # words, for a prompt of more than one chunk
 
 # A daemon that finds drafts cheap, that preempts whenever another job waits,
 # and that waits at `prefill` or `start_sampling` while its home has a file of that name, and says so by `waiting`.
@@ -80,7 +81,7 @@ def assert_agrees(reply, expected, device):
 
 
 def test_a_turn_after_a_restart_is_warm_and_has_the_cold_logits(model, tmp_path, device, eager):
-    messages = [user(prose(2000) + " CUE_READ")]  # more than a GPU's chunk
+    messages = [user(prose(LONG[device]) + " CUE_READ")]
     daemon = Daemon(model, tmp_path, "--speculation", "off", env=VARIABLES[device])
     with daemon:
         assert daemon.admin("status")["memory"]["device"].startswith(device)
@@ -135,11 +136,10 @@ def test_the_mtp_module_drafts_and_changes_nothing(eager, reference, device, fie
     assert eager.metrics()[accepted] - before > 15
 
 
-@pytest.mark.parametrize(
-    ("command", "num_words"), [("prefill", 2000), ("start_sampling", 5)], ids=["prefill", "decode"]
-)
-def test_a_preemption_changes_nothing(eager, reference, device, command, num_words):
+@pytest.mark.parametrize("command", ["prefill", "start_sampling"], ids=["prefill", "decode"])
+def test_a_preemption_changes_nothing(eager, reference, device, command):
     """The first job waits at `command` until the second is queued."""
+    num_words = LONG[device] if command == "prefill" else 5
     prompts = [[user(f"{prose(num_words, seed=num_words)} CUE_LONG")], [user(f"{num_words} more. CUE_LONG")]]
     before = eager.metrics()["qmlx_preemptions_total"]
     hold = eager.home / command

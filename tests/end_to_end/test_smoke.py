@@ -4,10 +4,17 @@ import shutil
 
 import pytest
 
+from tests.support import prose
 from tools import scripted_model, smoke
 from tools.process import Daemon
 
 NEVER_CALLS = {"CUE_READ": (["No."], ["I would", " rather not"]), "CUE_DONE": (["Hm."], ["Bananas", " again"])}
+
+
+@pytest.fixture(autouse=True)
+def short_texts(monkeypatch):
+    """The tool's own are sized for a GPU's chunk. These pass a CPU's, and what a warm turn may compute again."""
+    monkeypatch.setattr(smoke, "lines", lambda subject, count: f"{subject} {prose(3 * smoke.MAX_RECOMPUTED_TOKENS)}\n")
 
 
 class Forgetful(Daemon):

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.support import DATA, TAIL, data_files, prose, user
+from tests.support import DATA, TAIL, data_files, prose, scripted, user
 from tools import replay, scripted_model
 from tools.process import Daemon
 from tools.recordings import SHORT_REPLY
@@ -14,7 +14,7 @@ from tools.recordings import SHORT_REPLY
 def test_agents_pay_little_more_than_what_they_add(model, tmp_path, odd_cuts):
     if odd_cuts:
         template = DATA / "templates/qwen3_6.jinja" if DATA else scripted_model.TEMPLATE
-        scripted_model.build(model := tmp_path / "model", template, scripted_model.SCRIPTS, odd_cuts=True)
+        model = scripted.build(tmp_path / "model", template=template, odd_cuts=True)
     with Daemon(model, tmp_path / "home") as daemon:
         figures = replay.agents(replay.Client(daemon.url, model, seed=0))
         daemon.settle()
