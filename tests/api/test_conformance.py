@@ -1,6 +1,7 @@
 """Every route's replies, streamed and whole, against the official SDKs' types with no coercion."""
 
 import json
+from functools import cache
 
 import anthropic
 import openai
@@ -29,10 +30,11 @@ IN_EVERY_RESPONSE = """id object created_at completed_at status incomplete_detai
     frequency_penalty top_logprobs temperature reasoning usage max_output_tokens max_tool_calls store background
     service_tier metadata safety_identifier prompt_cache_key"""
 ENDINGS = [("CUE_DONE", 99), ("CUE_BOTH", 99), ("CUE_READ", 8), ("CUE_LONG", 1)]
+adapter_for = cache(TypeAdapter)
 
 
 def check(kind, value):
-    return TypeAdapter(kind).validate_json(json.dumps(value), strict=True)
+    return adapter_for(kind).validate_json(json.dumps(value), strict=True)
 
 
 def both_ways(daemon, path, **body):
