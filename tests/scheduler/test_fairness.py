@@ -20,6 +20,7 @@ from tests.support.queue_simulation import (
 
 HOUR = 3600
 ONE_TURN = SLICE_SECONDS + CHUNK_SECONDS + SWITCH_SECONDS  # the longest that a job holds on once it should be preempted
+COARSE = {"step_tokens": 4 * DECODE_RATE}  # for hours of work. ONE_TURN holds while no step outlasts a chunk
 
 
 def endless(count, session=None):
@@ -41,7 +42,7 @@ def test_no_session_gets_far_ahead_of_its_share_and_none_starves(seed):
     rng = random.Random(seed)
     sessions = "abcdefghijkl"[: rng.randint(2, 12)]
     works = [agent(rng, session, 12) for session in sessions for _ in range(rng.choice([1, 1, 4]))]
-    assert_is_fair(Simulation(works).run(until=HOUR), len(sessions))
+    assert_is_fair(Simulation(works, **COARSE).run(until=HOUR), len(sessions))
 
 
 @pytest.mark.parametrize("seed", range(10))
@@ -50,7 +51,7 @@ def test_very_old_jobs_do_not_stretch_the_bounds(seed):
     gap = rng.choice([60, 300, 900])
     works = [Work(f"long {n}", rng.uniform(0, n * gap), reply=rng.choice([16_000, ENDLESS])) for n in range(8)]
     works += [agent(rng, session, 40) for session in "ab"]
-    assert_is_fair(Simulation(works).run(until=2 * HOUR), len(works))
+    assert_is_fair(Simulation(works, **COARSE).run(until=2 * HOUR), len(works))
 
 
 @pytest.mark.parametrize("num_agents", [2, 3, 6])
@@ -58,7 +59,7 @@ def test_asking_for_the_job_after_this_one_changes_nothing_and_nearly_always_nam
     def simulate(guesses):
         rng = random.Random(0)
         works = [agent(rng, f"agent {n % 4}", 40) for n in range(num_agents)]
-        return Simulation(works, guesses=guesses).run(until=HOUR)
+        return Simulation(works, guesses=guesses, **COARSE).run(until=HOUR)
 
     asked = simulate(guesses=[])
     assert asked.served == simulate(guesses=None).served
@@ -73,7 +74,7 @@ def assert_is_fair(simulation, sessions):
 
 @pytest.mark.parametrize("count", [2, 3, 8, 12])
 def test_endless_replies_take_turns_in_long_quanta_and_share_equally(count):
-    simulation = Simulation(endless(count)).run(until=2 * HOUR)
+    simulation = Simulation(endless(count), **COARSE).run(until=2 * HOUR)
     bound = min(3 * (count - 1) * SLICE_SECONDS, MAX_QUANTUM_SECONDS) + ONE_TURN
     assert simulation.largest_lead <= bound
     assert simulation.pauses < 2 * HOUR / (3 * SLICE_SECONDS)
@@ -123,7 +124,7 @@ def test_a_job_that_cannot_be_saved_adds_its_time_to_every_wait_and_its_session_
     turn = Work("short", arrives=10, prompt=300, reply=100)
     alone = turn.seconds_alone
     others = [Work(f"endless {n}", arrives=10, reply=ENDLESS) for n in range(num_others)]
-    simulation = Simulation([unsaved, turn, again, *others]).run(until=3 * HOUR)
+    simulation = Simulation([unsaved, turn, again, *others], **COARSE).run(until=3 * HOUR)
     assert seconds < turn.ended <= unsaved.ended + num_others * ONE_TURN + alone
     num_sessions = num_others + 1
     a_round = num_sessions * (MAX_QUANTUM_SECONDS + ONE_TURN)
@@ -190,7 +191,7 @@ def test_a_slice_outweighs_a_switch_but_keeps_nobody_waiting_for_long(switch_sec
 )
 def test_priorities_weight_the_shares_and_a_low_one_still_gets_its_turns(priorities, weights):
     works = [Work(f"session {n}", reply=ENDLESS, priority=priority) for n, priority in enumerate(priorities)]
-    Simulation(works).run(until=8 * HOUR)
+    Simulation(works, **COARSE).run(until=8 * HOUR)
     shares = [8 * HOUR * weight / sum(weights) for weight in weights]
     assert [work.served for work in works] == pytest.approx(shares, rel=0.15)
 
