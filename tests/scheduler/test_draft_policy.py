@@ -1,7 +1,8 @@
 """Lookup and the choice of a draft's width, without a model."""
 
 import random
-from itertools import pairwise
+from functools import cache
+from itertools import accumulate, pairwise
 from types import SimpleNamespace
 
 import numpy as np
@@ -132,9 +133,14 @@ def speed_up(curve, prompt, reply, mtp_is_right=None, profile=None):
     return (len(reply) - 1) / seconds
 
 
+@cache
+def zipf(num_words):
+    return list(accumulate(1 / rank for rank in range(1, num_words + 1)))
+
+
 def words(count, seed, tokenizer=5000):
     """Zipf's law, so that short matches are as common as in prose, and as useless."""
-    return random.Random(seed).choices(range(tokenizer), [1 / rank for rank in range(1, tokenizer + 1)], k=count)
+    return random.Random(seed).choices(range(tokenizer), cum_weights=zipf(tokenizer), k=count)
 
 
 def false_starts(prompt, count, seed):
