@@ -2,6 +2,7 @@
 
 from contextlib import closing, contextmanager
 
+import numpy as np
 import pytest
 
 from qmlxd.core.errors import UserError
@@ -75,6 +76,8 @@ def test_a_pin_outlasts_any_traffic_until_it_is_taken_away(tmp_path):
         store.pin(frozenset())
         for number in range(100, 300):
             save(store, number)
+            if not store.prefix_len(np.append(talk(1), np.uint32(0))):  # a restore would count as a use
+                break
         assert not is_warm(store, 1)
 
 
