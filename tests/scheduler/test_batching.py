@@ -27,16 +27,17 @@ from tools.bench.turns import ENDLESS
 
 WILD = {"temperature": 30, "top_k": 40, "logit_bias": ENDLESS["logit_bias"]}
 MIXED = [
-    ([user(f"{prose(700, 1)} CUE_LONG")], {"max_tokens": 60}),
-    ([user(f"{damaged_numbers(7)[:500]} CUE_LONG")], {"max_tokens": 90}),  # some of its drafts are rejected
-    ([user(prose(30, 2))], WILD | {"seed": 5, "max_tokens": 45, "frequency_penalty": 1}),
+    ([user(f"{prose(400, 1)} CUE_LONG")], {"max_tokens": 30}),
+    ([user(f"{damaged_numbers(7, 50)} CUE_LONG")], {"max_tokens": 45}),  # some of its drafts are rejected
+    ([user(prose(30, 2))], WILD | {"seed": 5, "max_tokens": 24, "frequency_penalty": 1}),
     ([user(f"{prose(200, 3)} CUE_JSON")], {"response_format": AS_JSON}),
-    ([showing(saved(blotched((300, 200))), "CUE_LONG")], {"max_tokens": 50}),
+    ([showing(saved(blotched((300, 200))), "CUE_LONG")], {"max_tokens": 24}),
     ([user(f"{prose(90, 4)} CUE_BOTH")], {"tools": TOOLS, "tool_choice": "required"}),
     ([showing(prose(40, 5), filled(BLUE))], {}),
     ([user(prose(10, 6))], WILD | {"seed": 6, "max_tokens": 2}),
 ]
-STREAMS = [([user(prose(20 + 60 * n, n))], WILD | {"seed": n, "max_tokens": 30}) for n in range(4)]
+STREAMS = [([user(prose(20 + 20 * n, n))], WILD | {"seed": n, "max_tokens": 12}) for n in range(4)]
+LONG_STREAMS = [(messages, fields | {"max_tokens": 30}) for messages, fields in STREAMS]
 
 
 @pytest.fixture(scope="module")
@@ -59,18 +60,24 @@ def next_turns(local, jobs, replies):
 
 def run_alone(model, folder, jobs):
     with Local(model, folder, speculation="off") as local:
-        replies = [local.ask(messages, **fields) for messages, fields in jobs]
-        return replies, next_turns(local, jobs, replies)
+        return [local.ask(messages, **fields) for messages, fields in jobs]
 
 
 @pytest.fixture(scope="module")
 def mixed_alone(seeing_model, tmp_path_factory):
-    return run_alone(seeing_model, tmp_path_factory.mktemp("alone"), MIXED)
+    with Local(seeing_model, tmp_path_factory.mktemp("alone"), speculation="off") as local:
+        replies = [local.ask(messages, **fields) for messages, fields in MIXED]
+        return replies, next_turns(local, MIXED, replies)
 
 
 @pytest.fixture(scope="module")
 def streams_alone(model, tmp_path_factory):
-    return run_alone(model, tmp_path_factory.mktemp("alone"), STREAMS)[0]
+    return run_alone(model, tmp_path_factory.mktemp("alone"), STREAMS)
+
+
+@pytest.fixture(scope="module")
+def long_streams_alone(model, tmp_path_factory):
+    return run_alone(model, tmp_path_factory.mktemp("alone"), LONG_STREAMS)
 
 
 @pytest.fixture
@@ -176,14 +183,16 @@ def test_a_random_models_replies_and_their_checkpoints_are_as_alone(model, tmp_p
     assert [turn.cached for turn in results[1][4:]] == [turn.cached for turn in results[0][4:]]
 
 
-def test_plain_streams_share_every_pass_and_each_starts_before_its_tokens_are_read(four, monkeypatch, streams_alone):
+def test_plain_streams_share_every_pass_and_each_starts_before_its_tokens_are_read(
+    four, monkeypatch, long_streams_alone
+):
     sizes = []
     unfed = []
     start_decode = ModelRunner.start_decode
     forward = MlxEngine.forward
     monkeypatch.setattr(ModelRunner, "start_decode", lambda it, rows: sizes.append(len(rows)) or start_decode(it, rows))
     monkeypatch.setattr(MlxEngine, "forward", lambda it, items: unfed.append(items) or forward(it, items))
-    assert_same([each.wait() for each in submit_all(four, STREAMS)], streams_alone)
+    assert_same([each.wait() for each in submit_all(four, LONG_STREAMS)], long_streams_alone)
     assert len(sizes) < 45 and sizes.count(4) > 15
     assert len(unfed) <= 8  # when a job joins or leaves
 
@@ -295,9 +304,9 @@ def test_a_job_whose_cache_fails_goes_on_and_the_others_keep_theirs(four, monkey
 
 @pytest.mark.parametrize("can_save", [True, False])
 def test_when_the_replies_outgrow_the_memory_all_but_the_longest_leave_and_none_is_lost(
-    four, monkeypatch, passes, streams_alone, can_save
+    four, monkeypatch, passes, long_streams_alone, can_save
 ):
-    capacity = sum(reply.prompt for reply in streams_alone) + 50
+    capacity = sum(reply.prompt for reply in long_streams_alone) + 50
     monkeypatch.setattr("qmlxd.scheduler.scheduler.RESERVE_TOKENS", 8)
     monkeypatch.setattr(MemoryPlan, "fits_together", lambda _, lengths: len(lengths) < 2 or sum(lengths) <= capacity)
     if not can_save:
@@ -305,20 +314,20 @@ def test_when_the_replies_outgrow_the_memory_all_but_the_longest_leave_and_none_
     held = []
     running = four.served_model.worker._scheduler.running
     passes.hooks.append(lambda runs: held.append(sum(run.position for run in running)))
-    replies = [each.wait() for each in submit_all(four, STREAMS)]
+    replies = [each.wait() for each in submit_all(four, LONG_STREAMS)]
     assert capacity - 8 <= max(held) <= capacity + 4  # a pass under way adds a token to each
     assert [bool(reply.progress.pauses) for reply in replies].count(True) >= 1
     assert not replies[-1].progress.pauses
-    assert_same(replies, streams_alone)
+    assert_same(replies, long_streams_alone)
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen3_5"])
+@pytest.mark.parametrize("hybrid", [False, True])
 @pytest.mark.parametrize("shared_in", ["system", "user"])
 def test_jobs_that_share_a_cold_prefix_compute_no_more_of_it_than_with_one_slot(
-    model, tmp_path, monkeypatch, passes, family, shared_in
+    model, tmp_path, monkeypatch, hybrid, shared_in
 ):
-    folder = build(family, model, tmp_path / "model")
-    text = prose(600)
+    folder = model if hybrid else build("llama", model, tmp_path / "model")
+    text = prose(500)  # three chunks
     prompts = [
         [system(text), user(f"Task {n}.")] if shared_in == "system" else [user(f"{text} {n}.")] for n in range(4)
     ]
@@ -326,7 +335,7 @@ def test_jobs_that_share_a_cold_prefix_compute_no_more_of_it_than_with_one_slot(
     for max_num_seqs, seconds in ((1, 600), (4, 0)):  # with no first slice to wait for, only the prefix holds one back
         monkeypatch.setattr("qmlxd.scheduler.scheduler.time_slice", lambda *costs, seconds=seconds: seconds)
         with Local(folder, tmp_path / str(max_num_seqs), max_num_seqs=max_num_seqs) as local:
-            replies = local.together(local.submit(each, str(n), **WILD, max_tokens=8) for n, each in enumerate(prompts))
+            replies = local.together(local.submit(each, str(n), **WILD, max_tokens=3) for n, each in enumerate(prompts))
         computed.append(sum(reply.computed for reply in replies))
     assert computed[1] <= computed[0] + 64 < 3 * replies[0].prompt
 
@@ -360,34 +369,34 @@ def test_a_quick_restore_waits_for_no_pass_of_the_streams(four, passes, monkeypa
 
 
 def test_a_short_turn_takes_one_slot_of_four_long_replies_and_the_other_three_run_on(four, monkeypatch):
-    short_time_slices(monkeypatch, num_steps=30)
+    short_time_slices(monkeypatch, num_steps=15)
     monkeypatch.setattr("qmlxd.scheduler.queues.virtual_clock.MAX_QUANTUM_SECONDS", 120)
     streams = submit_all(four, [([user(f"Go on {n}.")], ENDLESS | {"session": str(n)}) for n in range(4)])
-    wait_until(lambda: min(each.progress.generated for each in streams) > 150)
+    wait_until(lambda: min(each.progress.generated for each in streams) > 75)
     assert four.ask([user("CUE_DONE")], "short").text == "All done."
     assert sorted(each.progress.pauses for each in streams) == [0, 0, 0, 1]
 
 
-def test_a_task_runs_once_every_job_has_been_saved_and_then_they_go_on(four, passes, monkeypatch, streams_alone):
+def test_a_task_runs_once_every_job_has_been_saved_and_then_they_go_on(four, passes, monkeypatch, long_streams_alone):
     short_time_slices(monkeypatch)
     worker = four.served_model.worker
     tasks = []
     caches = four.served_model.engine._caches
     once_all_four_share_a_pass(passes, lambda runs: tasks.append(worker.call(lambda: len(caches), free_cache=True)))
-    replies = [each.wait() for each in submit_all(four, STREAMS)]
+    replies = [each.wait() for each in submit_all(four, LONG_STREAMS)]
     assert tasks[0].result() == 0
     assert [(reply.progress.pauses, reply.progress.loads) for reply in replies] == [(1, 1)] * 4
-    assert_same(replies, streams_alone)
+    assert_same(replies, long_streams_alone)
 
 
-def test_a_swap_saves_every_running_job_and_each_goes_on_after_it(four, passes, monkeypatch, streams_alone):
+def test_a_swap_saves_every_running_job_and_each_goes_on_after_it(four, passes, monkeypatch, long_streams_alone):
     short_time_slices(monkeypatch)
     once_all_four_share_a_pass(passes, lambda runs: four.served_model.worker.leave())
-    pending = submit_all(four, STREAMS)
+    pending = submit_all(four, LONG_STREAMS)
     wait_until(lambda: all(each.progress.phase == "paused" for each in pending))
     four._loop.call(four.loader.unload)
     four._loop.call(four.loader.load, four.served_model)
-    assert_same([each.wait() for each in pending], streams_alone)
+    assert_same([each.wait() for each in pending], long_streams_alone)
 
 
 def test_a_shutdown_saves_the_prefill_of_every_running_job(model, tmp_path, monkeypatch):

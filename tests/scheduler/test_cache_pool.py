@@ -160,16 +160,17 @@ def test_resident_caches_give_way_to_a_conversation_that_takes_the_whole_context
 def test_running_jobs_that_outgrow_the_memory_are_saved_and_leave_but_the_longest(model, tmp_path, monkeypatch):
     dims = MlxEngine(model, Settings()).describe().plan.dims
     prompts = [[user(prose(words, words))] for words in (100, 40, 30)]
-    fields = ENDLESS | {"max_tokens": 60, "seed": 1, "logprobs": True, "top_logprobs": 5}
+    fields = ENDLESS | {"max_tokens": 24, "seed": 1, "logprobs": True, "top_logprobs": 5}
 
     def fits(working_set):
-        return make_plan(dims, working_set, 256).fits_together([160, 100, 90])
+        return make_plan(dims, working_set, 256).fits_together([144, 74, 62])
 
     def play(max_num_seqs):
         with Local(model, tmp_path / str(max_num_seqs), max_num_seqs=max_num_seqs, speculation="off") as local:
             return local.together(local.submit(messages, **fields) for messages in prompts)
 
-    monkeypatch.setattr(device, "working_set", lambda: bisect_left(range(600 * MiB), True, key=fits))
+    working_set = bisect_left(range(600 * MiB), True, key=fits)
+    monkeypatch.setattr(device, "working_set", lambda: working_set)
     monkeypatch.setattr("qmlxd.scheduler.scheduler.RESERVE_TOKENS", 0)
     monkeypatch.setattr("qmlxd.scheduler.scheduler.time_slice", lambda *costs: 1000)
     together, alone = play(3), play(1)

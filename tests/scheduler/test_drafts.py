@@ -3,11 +3,13 @@
 from itertools import count
 from typing import NamedTuple
 
+import numpy as np
 import pytest
 
 from qmlxd.core.errors import RequestError
 from qmlxd.engine.engine import MlxEngine
 from qmlxd.engine.families.qwen3_5.gated_delta import RollbackTape
+from qmlxd.reply import loops
 from qmlxd.scheduler.diagnostics.selftest import check_drafts
 from qmlxd.scheduler.spec_decode.budget import propose_drafts
 from qmlxd.scheduler.spec_decode.proposer import Draft
@@ -31,6 +33,7 @@ class Case(NamedTuple):
     steering: dict = {}  # more fields. The drafts follow the reply that would come without them  # noqa: RUF012
     raw: bool = False  # only then does a reply that is cut short come back as it was, and get a checkpoint
     width: int = 6
+    loops: bool = False
 
 
 CASES = {
@@ -44,8 +47,8 @@ CASES = {
     "the end of the turn": Case("CUE_BOTH", {"tools": TOOLS}),
     "a thinking budget": Case("CUE_CYCLE", {"max_tokens": 40}, {"thinking_budget": 4}),
     "an end inside the reasoning": Case("CUE_QUIT", {}, width=12),
-    "a loop in the reasoning": Case("CUE_CYCLE", {"top_logprobs": 3}, width=31),
-    "a loop in the answer": Case("CUE_STUCK", {"max_tokens": 1000, "top_logprobs": 3}, width=31),
+    "a loop in the reasoning": Case("CUE_CYCLE", {"top_logprobs": 3}, width=31, loops=True),
+    "a loop in the answer": Case("CUE_STUCK", {"top_logprobs": 3}, width=31, loops=True),
     "a grammar": Case("CUE_JSON", {}, {"response_format": AS_JSON}),
 }
 
@@ -68,10 +71,25 @@ def draft_from(monkeypatch, width, *replies):
     monkeypatch.setattr("qmlxd.scheduler.batch.propose_drafts", lambda jobs: [propose(*job) for job in jobs])
 
 
+@pytest.fixture
+def short_loops(monkeypatch):
+    """A cycle is a loop once 60 tokens have repeated."""
+    for section in loops.LOOP_THRESHOLDS:
+        monkeypatch.setitem(loops._RUNS_NEEDED, section, np.full(loops.MAX_CYCLE_TOKENS, 60))
+
+
 def two_turns(model, folder, prompt, fields, **settings):
+    """A reply, and the next turn restored from the disk."""
     with Local(model, folder, **settings) as local:
         reply = local.ask(prompt, **fields)
-    with Local(model, folder, **settings) as local:
+        local.settle()
+        return reply, local.ask(reply.ids + FOLLOW_UP, max_tokens=1)
+
+
+def two_turns_with_a_restart(model, folder, prompt, fields):
+    with Local(model, folder) as local:
+        reply = local.ask(prompt, **fields)
+    with Local(model, folder) as local:
         return reply, local.ask(reply.ids + FOLLOW_UP, max_tokens=1)
 
 
@@ -83,7 +101,7 @@ def same(ours, theirs):
 
 
 @pytest.mark.parametrize("case", CASES.values(), ids=CASES)
-def test_drafts_change_nothing_unless_the_rollback_is_skipped(model, tmp_path, monkeypatch, case):
+def test_drafts_change_nothing_unless_the_rollback_is_skipped(model, tmp_path, monkeypatch, short_loops, case):
     prompt = [user(f"{prose(40)} {case.cue}")]
     fields = case.fields | case.steering
     guide = None
@@ -98,10 +116,11 @@ def test_drafts_change_nothing_unless_the_rollback_is_skipped(model, tmp_path, m
     assert plain[0].progress.passes == plain[0].generated
 
     draft_from(monkeypatch, case.width, guide, plain[0])
-    drafted = two_turns(model, tmp_path / "drafted", prompt, fields)
+    drafted = two_turns_with_a_restart(model, tmp_path / "drafted", prompt, fields)
     counts = drafted[0].progress.drafts["lookup"]
     assert same(drafted, plain)
     assert drafted[0].progress.looped == plain[0].progress.looped
+    assert bool(plain[0].progress.looped) == case.loops
     assert counts.accepted and counts.rejected
 
     draft_from(monkeypatch, case.width, guide, plain[0])
@@ -121,23 +140,23 @@ def test_a_reply_that_ends_inside_a_draft_is_saved_with_exactly_its_tokens(model
     assert distance(follow_up, cold(reply.ids + FOLLOW_UP, max_tokens=1)) < 1e-3
 
 
-def damaged_numbers(every):
-    return " ".join("oops" if n % every == every - 1 else f"n{n:03}" for n in range(300))
+def damaged_numbers(every, length=300):
+    return " ".join("oops" if n % every == every - 1 else f"n{n:03}" for n in range(length))
 
 
 @pytest.mark.parametrize("rolls_back", [True, False])
 def test_jobs_that_pause_between_drafts_say_what_they_would_alone(model, tmp_path, monkeypatch, rolls_back):
-    prompts = [[user(f"{damaged_numbers(every)} CUE_LONG")] for every in (9, 13)]
+    prompts = [[user(f"{damaged_numbers(every, 60)} CUE_LONG")] for every in (9, 13)]
     with Local(model, tmp_path / "alone", speculation="off") as local:
-        alone = [local.ask(prompt, max_tokens=120) for prompt in prompts]
+        alone = [local.ask(prompt, max_tokens=60) for prompt in prompts]
     short_time_slices(monkeypatch)
     if not rolls_back:
         monkeypatch.setattr(RollbackTape, "roll_back", lambda self, kept: None)
     with Local(model, tmp_path / "together") as local:
-        together = local.together(local.submit(prompt, max_tokens=120) for prompt in prompts)
+        together = local.together(local.submit(prompt, max_tokens=60) for prompt in prompts)
     for plain, drafted in zip(alone, together, strict=True):
         assert drafted.progress.pauses > 4
-        assert drafted.progress.passes < 60
+        assert drafted.progress.passes < 30
         assert drafted.ids == plain.ids
         assert (distance(drafted, plain) < 1e-3) == rolls_back
 
@@ -154,7 +173,7 @@ def test_a_hang_up_between_drafts_leaves_a_cache_of_the_accepted_tokens(local, c
         patch.setattr("qmlxd.scheduler.worker._IDLE_FLUSH_SECONDS", 60)
         if not rolls_back:
             patch.setattr(RollbackTape, "roll_back", lambda self, kept: None)
-        pending = local.submit([user(f"{damaged_numbers(9)} CUE_LONG")])
+        pending = local.submit([user(f"{damaged_numbers(9, 100)} CUE_LONG")])
         with pytest.raises(RequestError, match="cancelled"):
             pending.wait()
         prompt = pending.job.tokens.tolist() + FOLLOW_UP
@@ -179,21 +198,22 @@ def test_what_a_grammar_forces_is_drafted(model, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("content", "accepted", "most_passes"),
+    ("content", "num_numbers", "accepted", "most_passes"),
     [
-        (NUMBERS, 300, 30),
-        ([{"type": "text", "text": NUMBERS[:702]}, {"type": "text", "text": NUMBERS[702:]}], 300, 30),
-        (damaged_numbers(20), 285, 90),
-        (prose(50), 0, 310),
-        ("", 0, 310),
+        (NUMBERS, 300, 300, 30),
+        ([{"type": "text", "text": NUMBERS[:702]}, {"type": "text", "text": NUMBERS[702:]}], 300, 300, 30),
+        (damaged_numbers(20), 300, 285, 90),
+        (prose(50), 60, 0, 70),
+        ("", 60, 0, 70),
     ],
     ids=["right", "in parts", "damaged", "wrong", "empty"],
 )
-def test_a_prediction_is_drafted_and_its_tokens_are_counted(local, content, accepted, most_passes):
-    reply = local.ask([user("CUE_LONG")], prediction={"type": "content", "content": content}, top_logprobs=1)
+def test_a_prediction_is_drafted_and_its_tokens_are_counted(local, content, num_numbers, accepted, most_passes):
+    prediction = {"type": "content", "content": content}
+    reply = local.ask([user("CUE_LONG")], prediction=prediction, stop=f" n{num_numbers:03}", top_logprobs=1)
     text = content if isinstance(content, str) else NUMBERS
     length = len(local.served_model.frontend.renderer.tokenizer.encode(text))
-    assert reply.text == NUMBERS
+    assert reply.text.split(" ") == NUMBERS.split(" ")[:num_numbers]
     assert reply.progress.passes <= most_passes
     assert reply.details["accepted_prediction_tokens"] == accepted
     assert reply.details["rejected_prediction_tokens"] == length - accepted

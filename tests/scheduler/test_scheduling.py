@@ -4,7 +4,7 @@ import http.client
 import json
 import socket
 import sys
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 
@@ -34,8 +34,8 @@ def test_a_short_turn_does_not_wait_for_a_long_prefill(local, monkeypatch):
 
 def test_preemption_is_invisible_in_the_output(local, cold, short_slices):
     jobs = [
-        ([user(prose(700, 1) + " CUE_LONG")], {"max_tokens": 60}),
-        ([user(prose(300, 2))], {"max_tokens": 60, "temperature": 30, "top_k": 0, "seed": 5, "frequency_penalty": 1}),
+        ([user(prose(700, 1) + " CUE_LONG")], {"max_tokens": 20}),
+        ([user(prose(300, 2))], {"max_tokens": 20, "temperature": 30, "top_k": 0, "seed": 5, "frequency_penalty": 1}),
         ([user(prose(300, 3) + " CUE_BOTH")], {"tools": TOOLS, "tool_choice": "required"}),
         (
             [user(prose(300, 4) + " CUE_JSON")],
@@ -137,7 +137,7 @@ def test_200_streams_at_once_are_all_right_while_health_answers(daemon):
 
     with ThreadPoolExecutor(200) as pool:
         results = [pool.submit(stream, n) for n in range(200)]
-        wait_until(lambda: daemon.http.get("/health").raise_for_status() and all(each.done() for each in results))
+        wait_until(lambda: daemon.http.get("/health").raise_for_status() and not wait(results, 0.2).not_done)
     assert all(each.result() for each in results)
 
 

@@ -14,7 +14,7 @@ from tests.support import TAIL, EagerToDraft, Local, ask, distance, prose, syste
 from tools.bench.turns import ENDLESS
 from tools.process import Daemon
 
-SHORT = {"max_tokens": 4}
+SHORT = {"max_tokens": 3}
 
 
 class Littering(EagerToDraft):
@@ -54,7 +54,7 @@ def tensors(local):
 
 def take_turns(local, between):
     """A long conversation and two shorter ones, two of them with the same system text."""
-    shared = system(prose(240, 1))
+    shared = system(prose(120, 1))
     conversations = [[shared, user(prose(60, 2))], [user(prose(40, 3))], [shared, user(prose(30, 4))]]
     replies = []
     for _ in range(2):
@@ -80,6 +80,7 @@ def test_buffers_full_of_nan_reach_neither_logits_nor_checkpoints(model, tmp_pat
         assert len(littered) >= 5
         assert len(set(littered[-5:])) == 1, "the buffers were not the same ones"
         assert tensors(local) == stored
+    assert reused[2].cached > 120, "the system text was not shared"
     for one, other in zip(fresh, reused, strict=True):
         assert (other.cached, other.tokens, other.progress.rejects) == (one.cached, one.tokens, 0)
         assert distance(one, other) == 0

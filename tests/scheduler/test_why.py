@@ -29,10 +29,14 @@ OWN_WAYS = {
 @pytest.mark.parametrize("way", OWN_WAYS)
 def test_a_conversation_that_shares_an_opening_and_goes_its_own_way_is_new(local, way, session):
     local.ask(OWN_WAYS[way](2), session)
-    miss = local.why(local.ask(OWN_WAYS[way](3), session))
+    miss = miss_of(local, OWN_WAYS[way](3), session)
     assert miss.cause == "new"
     assert miss.position > 300
     assert_shows_where_they_differ(miss, OWN_WAYS[way](2), OWN_WAYS[way](3))
+
+
+def miss_of(local, messages, session=None):
+    return local.why(local.ask(messages, session, max_tokens=1))
 
 
 def assert_shows_where_they_differ(miss, old, new):
@@ -47,7 +51,7 @@ def assert_shows_where_they_differ(miss, old, new):
 def test_a_prompt_that_could_not_be_saved_does_not_look_cut_short(local, monkeypatch):
     local.ask([user(f"{OPENING} is the apple")], "fruit")
     monkeypatch.setattr(Lease, "begin_save", lambda *_: Saved.NO_ROOM)
-    miss = local.why(local.ask([user(f"{OPENING} is the pear")], "fruit"))
+    miss = miss_of(local, [user(f"{OPENING} is the pear")], "fruit")
     assert ("apple" in miss.old, miss.new) == (True, "")
 
 
@@ -60,7 +64,7 @@ LIKE_EDITS = {
 @pytest.mark.parametrize("way", LIKE_EDITS)
 def test_another_conversation_that_differs_in_few_words_is_taken_for_an_edit(local, way):
     local.ask(LIKE_EDITS[way](2))
-    miss = local.why(local.ask(LIKE_EDITS[way](3)))
+    miss = miss_of(local, LIKE_EDITS[way](3))
     assert miss.cause == "diverged"
     assert_shows_where_they_differ(miss, LIKE_EDITS[way](2), LIKE_EDITS[way](3))
 
@@ -91,7 +95,7 @@ EDITS = {
 def test_a_first_turn_that_differs_and_agrees_again_has_diverged(local, edit):
     old, new, rest = EDITS[edit]
     local.ask([user(f"{OPENING}. {old} {rest}".strip())], "first")
-    miss = local.why(local.ask([user(f"{OPENING}. {new} {rest}".strip())], "second"))
+    miss = miss_of(local, [user(f"{OPENING}. {new} {rest}".strip())], "second")
     old_word, new_word = next((a, b) for a, b in zip(old.split(), new.split(), strict=False) if a != b)
     assert (miss.cause, miss.message) == ("diverged", 0)
     assert old_word[:4] in miss.old
@@ -127,7 +131,7 @@ def test_a_rewritten_system_text_has_diverged_though_another_session_computed_it
     local.ask([system(OPENING), user("Another task.")], "second")
     rewritten = system(f"{OPENING[:60]} {prose(300, 5)}")
     later = [rewritten, user("Another task."), EXAMPLE[1], user("Go on.")]
-    miss = local.why(local.ask(later, "second"))
+    miss = miss_of(local, later, "second")
     assert (miss.cause, miss.role) == ("diverged", "system")
 
 

@@ -77,7 +77,7 @@ def test_the_next_turn_computes_a_windowed_reply_again(model, tmp_path, hybrid, 
     folder = model if hybrid else build("llama", model, tmp_path / "model")
     with Local(folder, tmp_path / "cache", attention_window=WINDOW) as local:
         prompt = local.ask(LONG, max_tokens=1).ids[:-1]
-        reply = local.ask(prompt, max_tokens=40)
+        reply = local.ask(prompt, max_tokens=2 * TAIL)
         if restart:
             local.unload()
             local.load(folder, attention_window=WINDOW)
@@ -101,7 +101,7 @@ def test_a_reply_that_stays_inside_the_window_is_exact_and_is_reused(model, tmp_
 @pytest.mark.parametrize("hybrid", [True, False])
 def test_windowed_jobs_pause_on_checkpoints_of_their_own_which_then_go(model, tmp_path, monkeypatch, hybrid):
     folder = model if hybrid else build("llama", model, tmp_path / "model")
-    fields = {"max_tokens": 60, "prediction": NUMBERS}
+    fields = {"max_tokens": 36, "prediction": NUMBERS}
     with Local(folder, tmp_path / "alone", attention_window=WINDOW, speculation="off") as local:
         alone = local.ask(LONG, **fields)
     short_time_slices(monkeypatch)

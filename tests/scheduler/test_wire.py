@@ -77,9 +77,9 @@ class WireEngine:
             far[...] = sent_bytes(near)
 
 
-SAMPLED = {"max_tokens": 40, "temperature": 30, "top_k": 0, "seed": 5, "frequency_penalty": 1, "logit_bias": {"7": 2}}
+SAMPLED = {"max_tokens": 16, "temperature": 30, "top_k": 0, "seed": 5, "frequency_penalty": 1, "logit_bias": {"7": 2}}
 JOBS = [
-    ([user(prose(700, 1) + " CUE_LONG")], {"max_tokens": 40}),
+    ([user(prose(700, 1) + " CUE_LONG")], {"max_tokens": 16}),
     ([user(prose(300, 2))], SAMPLED),
     ([user(prose(300, 3) + " CUE_BOTH")], {"tools": TOOLS, "tool_choice": "required"}),
 ]
