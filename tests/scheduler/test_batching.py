@@ -102,7 +102,8 @@ def passes(monkeypatch):
 
 @pytest.fixture
 def four(model, tmp_path, monkeypatch):
-    """Four slots, with time slices that no machine outlasts."""
+    """Four slots, with time slices that no machine outlasts. No stream runs ahead during the others' first prefill."""
+    monkeypatch.setattr("qmlxd.scheduler.scheduler._MIN_DECODE_RATIO", 0)
     monkeypatch.setattr("qmlxd.scheduler.scheduler.time_slice", lambda *costs: 600)
     with capture_logs(), Local(model, tmp_path / "cache", max_num_seqs=4, speculation="off") as local:
         yield local
@@ -242,7 +243,10 @@ def test_one_jobs_fault_in_a_pass_fails_that_job_and_changes_no_other(four, pass
     assert_same([four.ask(STREAMS[1][0], **STREAMS[1][1])], streams_alone[1:2])
 
 
-def test_a_restored_job_whose_cache_turns_to_nan_computes_again_beside_the_others(four, passes, streams_alone):
+def test_a_restored_job_whose_cache_turns_to_nan_computes_again_beside_the_others(
+    four, passes, monkeypatch, streams_alone
+):
+    monkeypatch.setattr("qmlxd.scheduler.worker._TRANSFER_SECONDS", 600)  # or the others could end during the restore
     four.ask(STREAMS[1][0], max_tokens=1)
     four.settle()
     once_all_four_share_a_pass(passes, lambda runs: fill_with_nan(four, runs[1]))
