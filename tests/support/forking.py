@@ -124,7 +124,7 @@ def _run(module, arguments, env, cwd, outputs, group, server):
     os.environ.update(env)
     _reread_hub_variables()
     for descriptor, path in outputs.items():
-        os.dup2(os.open(path, os.O_RDWR | os.O_APPEND), descriptor)
+        os.dup2(os.open(path, os.O_WRONLY | os.O_APPEND), descriptor)
     sys.argv = arguments
     if module == "qmlxd.ctl.main":
         _start_probes_through(server)

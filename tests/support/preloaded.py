@@ -5,6 +5,7 @@ import importlib
 
 from transformers.utils.chat_template_utils import _compile_jinja_template
 
+from qmlxd.models.libraries import find_library
 from tests.support import ring, scripted
 
 MODULES = [
@@ -17,6 +18,8 @@ MODULES = [
 
 for module in MODULES:
     importlib.import_module(module)
-_compile_jinja_template(scripted.TEMPLATE.read_text())  # it keeps the result
+# Each keeps its result.
+_compile_jinja_template(scripted.TEMPLATE.read_text())
+find_library({"model_type": "qwen3_5"})
 ring.install()
 gc.freeze()  # or each child's collector would copy these pages
