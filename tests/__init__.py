@@ -1,11 +1,13 @@
 import gc
 import os
 import signal
+import sys
 
 gc.set_threshold(50_000, 20, 20)  # or the collector would walk every imported module again and again
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # tests run side by side
 os.environ.setdefault("QMLXD_TEST_PATIENCE", "120")  # so that a broken test fails soon
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each daemon would take twice as long to start
+sys.dont_write_bytecode = False
 os.environ["QMLXD_DEVICE"] = "cpu"  # the tests marked `metal` start their own daemons on the GPU
 os.environ["QMLXD_PROFILE"] = "off"  # so that no draft depends on what a busy machine measures
 # `nohup` and a shell's `&` ignore these signals, and the tests' own children would inherit that.

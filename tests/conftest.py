@@ -57,6 +57,11 @@ TEMPLATES = [
 ]
 
 
+def pytest_collection_modifyitems(items):
+    """Run the longest tests first, or the last of them would keep one worker busy after the others have ended."""
+    items.sort(key=lambda item: item.path.parent.name != "end_to_end")
+
+
 def pytest_sessionfinish():
     loading.end_threads()
     gc.freeze()  # or pytest and Python would each spend seconds on collecting what the exit frees anyway
