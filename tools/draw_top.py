@@ -10,7 +10,7 @@ from pathlib import Path
 import msgspec
 from rich.console import Console
 
-from qmlxd.core.status import Status
+from qmlxd.core.monitoring.status import Status
 from qmlxd.ctl.views import top
 from tools import replay, scripted_model
 from tools.process import Daemon, wait_until

@@ -9,7 +9,7 @@ from qmlxd.cluster.engine import ClusterEngine
 from qmlxd.cluster.heartbeat import HeartbeatMonitor, LastHeartbeat
 from qmlxd.cluster.link import Link
 from qmlxd.cluster.rpc import WorkerGroup
-from qmlxd.core.status import ClusterStatus, MemoryPlanStatus, RankStatus
+from qmlxd.core.monitoring.status import ClusterStatus, MemoryPlanStatus, RankStatus
 from qmlxd.engine import device
 from qmlxd.engine.loading.parallel import Shard
 from qmlxd.engine.protocol import Engine

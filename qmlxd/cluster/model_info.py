@@ -4,7 +4,7 @@ from dataclasses import dataclass, fields, replace
 
 from msgspec import structs
 
-from qmlxd.core.status import ClusterMode
+from qmlxd.core.monitoring.status import ClusterMode
 from qmlxd.core.tensors import CheckpointSizes
 from qmlxd.engine.memory.plan import MemoryPlan, StepBudget, checkpoint_interval
 from qmlxd.engine.protocol import ModelInfo

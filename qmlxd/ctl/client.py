@@ -13,7 +13,7 @@ import msgspec
 
 from qmlxd import __version__
 from qmlxd.core.errors import UserError
-from qmlxd.core.status import Status
+from qmlxd.core.monitoring.status import Status
 from qmlxd.ctl.launchd import diagnose, installed
 from qmlxd.daemon import sockets
 from qmlxd.settings import paths

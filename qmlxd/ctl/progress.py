@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeRemainingColumn, TransferSpeedColumn
 
 from qmlxd.core.errors import printable
-from qmlxd.core.status import DownloadStatus
+from qmlxd.core.monitoring.status import DownloadStatus
 from qmlxd.ctl.output import note
 
 _REFRESH_SECONDS = 0.2

@@ -4,7 +4,7 @@ import time
 from contextlib import closing
 
 from qmlxd.core.errors import UserError
-from qmlxd.core.status import Status
+from qmlxd.core.monitoring.status import Status
 from qmlxd.ctl import client
 from qmlxd.ctl.launchd import diagnose, installed, launchctl
 from qmlxd.ctl.launchd.launchctl import LaunchdJob

@@ -7,9 +7,9 @@ import anyio
 
 from qmlxd.api.backend import Accepted, ModelCard
 from qmlxd.core.errors import RequestError, UserError
+from qmlxd.core.monitoring.status import DaemonState, Residence, Status
 from qmlxd.core.pooling import EmbedRequest, ModelTask, PoolingRequest, PoolingResult
 from qmlxd.core.request import Json, Request
-from qmlxd.core.status import DaemonState, Residence, Status
 from qmlxd.daemon.models.loader import ModelLoader
 from qmlxd.daemon.models.registry import ModelEntry, ModelRegistry, refusal
 from qmlxd.daemon.models.served_model import ServedModel

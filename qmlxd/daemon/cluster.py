@@ -9,7 +9,7 @@ from typing import Protocol
 import structlog
 
 from qmlxd.core.errors import TransientError
-from qmlxd.core.status import ClusterStatus
+from qmlxd.core.monitoring.status import ClusterStatus
 from qmlxd.engine.protocol import Engine
 from qmlxd.settings.settings import Settings
 

@@ -24,8 +24,8 @@ from qmlxd.api.openai.responses.store import ResponseStore
 from qmlxd.api.ui.routes import Page
 from qmlxd.api.ui.tokens import PageTokens
 from qmlxd.core.errors import RequestError, TransientError, UserError, one_line
+from qmlxd.core.monitoring.status import Status
 from qmlxd.core.request import Json
-from qmlxd.core.status import Status
 from qmlxd.daemon import sockets
 from qmlxd.daemon.admin.benchmark import BenchmarkCommands
 from qmlxd.daemon.admin.commands import AdminCommands

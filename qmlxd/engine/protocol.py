@@ -13,8 +13,8 @@ from msgspec import Meta, Struct, field
 
 from qmlxd.core.errors import TransientError
 from qmlxd.core.images import ImageConfig, ImageGrid, ImageSpan
+from qmlxd.core.monitoring.status import MemoryPlanStatus
 from qmlxd.core.request import Sampling
-from qmlxd.core.status import MemoryPlanStatus
 from qmlxd.core.tensors import Bytes, CheckpointSizes, TensorSpec
 from qmlxd.core.tokens import TokenConstraint
 from qmlxd.engine.memory.plan import MemoryPlan

@@ -16,8 +16,8 @@ from huggingface_hub import (
 )
 
 from qmlxd.core.errors import TransientError, UserError, one_line, with_network_advice
+from qmlxd.core.monitoring.status import DownloadStatus
 from qmlxd.core.request import Json
-from qmlxd.core.status import DownloadStatus
 from qmlxd.models.downloads.hub import OTHER_RUNTIMES, OnFetch, fetch_snapshot
 from qmlxd.util.system import volumes
 

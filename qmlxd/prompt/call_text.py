@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable
 from contextlib import suppress
 
-from qmlxd.core.output_format import LibraryParser, OutputFormat
+from qmlxd.core.formats.output_format import LibraryParser, OutputFormat
 from qmlxd.core.request import Json
 
 CallWriter = Callable[[list[Json]], str]  # each call has a name and arguments

@@ -13,7 +13,7 @@ import numpy as np
 import xxhash
 
 from qmlxd.core.errors import RequestError, refuse, too_long
-from qmlxd.core.output_format import OutputFormat
+from qmlxd.core.formats.output_format import OutputFormat
 from qmlxd.core.request import Call, Json, Message, Request
 from qmlxd.core.tokens import Tokens, common_length
 from qmlxd.prompt import fim, limits, normalize

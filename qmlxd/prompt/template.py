@@ -19,9 +19,9 @@ from typing import NamedTuple
 import structlog
 
 from qmlxd.core.errors import RequestError, one_line
-from qmlxd.core.output_format import OutputFormat
+from qmlxd.core.formats.output_format import OutputFormat
+from qmlxd.core.formats.template_adapter import without
 from qmlxd.core.request import EFFORTS, Json
-from qmlxd.core.template_adapter import without
 from qmlxd.prompt import call_text, reshape
 from qmlxd.prompt.runs import TAG_OR_WORD, Additions, RunRenderer, RunRules
 

@@ -14,9 +14,9 @@ import numpy as np
 import tokenizers
 from cachetools import LRUCache
 
+from qmlxd.core.formats.output_format import OutputFormat
+from qmlxd.core.formats.template_adapter import INVISIBLE
 from qmlxd.core.images import ImageConfig, ImageGrid
-from qmlxd.core.output_format import OutputFormat
-from qmlxd.core.template_adapter import INVISIBLE
 from qmlxd.core.tokens import IMAGE, NO_TOKENS, Tokens, placeholder_ids, with_images_shrunk
 from qmlxd.core.units import MiB
 from qmlxd.prompt import fim

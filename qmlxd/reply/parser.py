@@ -17,7 +17,7 @@ from enum import Enum, auto
 import regex
 
 from qmlxd.core.events import Part
-from qmlxd.core.output_format import OutputFormat
+from qmlxd.core.formats.output_format import OutputFormat
 from qmlxd.core.request import Tool
 from qmlxd.reply.calls.base import CallReader, Leftovers, NoOpening, ParseOutcome
 from qmlxd.reply.formats.registry import parser_of

@@ -9,7 +9,7 @@ from collections.abc import Callable, Set
 from dataclasses import dataclass, field, replace
 
 from qmlxd.core.events import Arguments, CallStart, Finish, Part, Reasoning, Text, merged
-from qmlxd.core.output_format import OutputFormat
+from qmlxd.core.formats.output_format import OutputFormat
 from qmlxd.core.request import Call, Message
 from qmlxd.core.tokens import TokenConstraint
 from qmlxd.reply.grammar.matcher import Grammar

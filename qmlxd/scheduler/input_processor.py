@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import structlog
 
 from qmlxd.core.errors import RequestError, refuse
-from qmlxd.core.progress import Progress
+from qmlxd.core.monitoring.progress import Progress
 from qmlxd.core.request import Request, Sampling
 from qmlxd.core.tokens import NO_TOKENS, PRIVATE, Tokens
 from qmlxd.engine.protocol import ModelInfo

@@ -14,7 +14,7 @@ import numpy as np
 
 from qmlxd.core.errors import RequestError
 from qmlxd.core.events import Done, Event, Failed, Predicted, Usage
-from qmlxd.core.progress import Progress
+from qmlxd.core.monitoring.progress import Progress
 from qmlxd.core.request import Sampling
 from qmlxd.core.tokens import NO_TOKENS, Tokens
 from qmlxd.prompt.continuation.planner import PendingTurn

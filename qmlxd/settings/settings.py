@@ -16,8 +16,8 @@ from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from qmlxd.core.errors import UserError, printable
+from qmlxd.core.monitoring.status import ClusterMode
 from qmlxd.core.request import HarnessChanges
-from qmlxd.core.status import ClusterMode
 from qmlxd.core.units import parse_bytes, parse_duration
 from qmlxd.settings import paths
 from qmlxd.util.system import volumes

@@ -18,7 +18,7 @@ import structlog
 from anyio.from_thread import start_blocking_portal
 
 from qmlxd.core.errors import one_line
-from qmlxd.core.status import CacheStatus, StoredSession
+from qmlxd.core.monitoring.status import CacheStatus, StoredSession
 from qmlxd.core.tensors import CheckpointSizes
 from qmlxd.core.tokens import Tokens, TokenSpanRef
 from qmlxd.core.turns import Preamble, TurnIndex, TurnIndexKey, TurnRecord

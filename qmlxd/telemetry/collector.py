@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 import structlog
 from cachetools import FIFOCache, LRUCache
 
-from qmlxd.core.progress import Progress
+from qmlxd.core.monitoring.progress import Progress
 from qmlxd.telemetry.history import Owner
 from qmlxd.telemetry.history_writer import HistoryWriter
 from qmlxd.telemetry.metrics import Metrics

@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from itertools import accumulate
 
-from qmlxd.core.progress import Progress
+from qmlxd.core.monitoring.progress import Progress
 from qmlxd.telemetry.collector import StatsSnapshot
 
 _DEFAULT_REPLY_TOKENS = 256  # until a reply has ended

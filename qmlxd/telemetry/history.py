@@ -18,7 +18,7 @@ import structlog
 from msgspec import structs
 
 from qmlxd.core.errors import UserError, one_line
-from qmlxd.core.progress import Progress
+from qmlxd.core.monitoring.progress import Progress
 from qmlxd.core.tokens import TokenSpanRef
 from qmlxd.telemetry.turns import TurnStats, unix_time
 

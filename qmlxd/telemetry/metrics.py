@@ -8,7 +8,7 @@ import prometheus_client
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
 from qmlxd.core.events import Usage
-from qmlxd.core.progress import Cause, DraftSource, Progress
+from qmlxd.core.monitoring.progress import Cause, DraftSource, Progress
 
 _SECONDS = (0.001, 0.005, 0.025, 0.1, 0.25, 1, 2.5, 10, 30, 120)
 _TTFT_SECONDS = (0.05, 0.1, 0.25, 0.5, 1, 2, 5, 10, 30)

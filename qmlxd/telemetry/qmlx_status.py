@@ -1,7 +1,7 @@
 """Converts our status to the shape of qMLX's /v1/status, so that its scripts keep working."""
 
+from qmlxd.core.monitoring.status import RequestStatus, Status
 from qmlxd.core.request import Json
-from qmlxd.core.status import RequestStatus, Status
 
 _PHASES = {"decode": "generation", "restore": "prefill", "paused": "queued"}  # where qMLX's word differs
 

@@ -8,9 +8,9 @@ from typing import NamedTuple
 import msgspec
 
 from qmlxd.core.errors import UserError
-from qmlxd.core.progress import Miss, Progress
+from qmlxd.core.monitoring.progress import Miss, Progress
+from qmlxd.core.monitoring.status import Chart, RequestStatus, StoredSession, TotalsStatus
 from qmlxd.core.request import Json
-from qmlxd.core.status import Chart, RequestStatus, StoredSession, TotalsStatus
 from qmlxd.telemetry.collector import INTERVAL_SECONDS, StatsSnapshot, Totals
 from qmlxd.telemetry.eta import TimeLeft
 

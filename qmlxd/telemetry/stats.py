@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from datetime import date, datetime, timedelta
 
 from qmlxd.core.errors import UserError
-from qmlxd.core.progress import Progress
+from qmlxd.core.monitoring.progress import Progress
 from qmlxd.core.request import Json
 from qmlxd.telemetry.history import HistoryDB
 

@@ -4,7 +4,7 @@ import time
 
 from msgspec import Struct
 
-from qmlxd.core.progress import Cause, Progress
+from qmlxd.core.monitoring.progress import Cause, Progress
 
 
 class TurnStats(Struct):

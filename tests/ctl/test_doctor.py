@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from qmlxd.core.status import CacheStatus
+from qmlxd.core.monitoring.status import CacheStatus
 from qmlxd.core.units import GiB, MiB, format_bytes
 from qmlxd.ctl.doctor import checks
 from tests.support.stand_ins import Account, Hub

@@ -12,7 +12,7 @@ import pytest
 from huggingface_hub import constants
 
 from qmlxd.core.errors import UserError
-from qmlxd.core.status import ModelStatus
+from qmlxd.core.monitoring.status import ModelStatus
 from qmlxd.core.units import GiB, format_bytes
 from qmlxd.ctl.models import config_file, recommended
 from qmlxd.ctl.models.setup import Setup

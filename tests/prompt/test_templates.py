@@ -6,7 +6,7 @@ import pytest
 from mlx_lm.tool_parsers import json_tools, pythonic
 
 from qmlxd.api.anthropic.messages import Messages
-from qmlxd.core.output_format import LibraryParser
+from qmlxd.core.formats.output_format import LibraryParser
 from qmlxd.engine.loading.tokenizer import load_tokenizer_bundle
 from tests.prompt.test_prompt import HISTORY, make_builder, render
 from tests.support import TOOLS, system, user

@@ -7,7 +7,7 @@ from itertools import pairwise
 import pytest
 
 from qmlxd.core.events import Arguments, CallStart, Reasoning, Text, merged
-from qmlxd.core.output_format import OutputFormat
+from qmlxd.core.formats.output_format import OutputFormat
 from qmlxd.core.request import Tool
 from qmlxd.reply.arguments.writer import InvalidCallError
 from qmlxd.reply.formats.registry import detect

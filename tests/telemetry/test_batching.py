@@ -5,8 +5,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from qmlxd.core import progress
-from qmlxd.core.progress import Progress
+from qmlxd.core.monitoring import progress
+from qmlxd.core.monitoring.progress import Progress
 from qmlxd.ctl.bench import servers, streams, workload
 from qmlxd.ctl.bench.steps import Steps
 from qmlxd.telemetry import reports

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from qmlxd.core.progress import Progress
+from qmlxd.core.monitoring.progress import Progress
 from qmlxd.scheduler.queues.fair_queue import FairQueue
 from qmlxd.telemetry import reports
 from qmlxd.telemetry.collector import StatsCollector

@@ -8,7 +8,7 @@ from dataclasses import replace
 import pytest
 
 from qmlxd.core.errors import UserError
-from qmlxd.core.progress import Kept, Miss, Progress
+from qmlxd.core.monitoring.progress import Kept, Miss, Progress
 from qmlxd.daemon.admin.queries import AdminQueries
 from qmlxd.telemetry import history as module
 from qmlxd.telemetry.history import HistoryDB

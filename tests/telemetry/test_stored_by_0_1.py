@@ -13,7 +13,7 @@ import msgspec
 import pytest
 
 from qmlxd.api.openai.responses.store import ResponseStore
-from qmlxd.core.progress import Progress
+from qmlxd.core.monitoring.progress import Progress
 from qmlxd.daemon.admin.commands import AdminCommands
 from qmlxd.daemon.admin.queries import AdminQueries
 from qmlxd.telemetry.history import HistoryDB

@@ -22,7 +22,7 @@ from typing import NamedTuple
 from urllib.parse import urlsplit
 
 from qmlxd.core.errors import UserError
-from qmlxd.core.status import Status
+from qmlxd.core.monitoring.status import Status
 from qmlxd.ctl import interpreter
 from qmlxd.ctl.agents import codex_catalog, state_files
 from qmlxd.ctl.client import Json

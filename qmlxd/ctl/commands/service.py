@@ -11,7 +11,7 @@ from typing import Annotated
 import typer
 
 from qmlxd.core.errors import UserError, printable
-from qmlxd.core.status import Status
+from qmlxd.core.monitoring.status import Status
 from qmlxd.ctl import client, wait
 from qmlxd.ctl.launchd import diagnose, installed, keys, launchctl, outdated
 from qmlxd.ctl.output import AsJson, note, warn

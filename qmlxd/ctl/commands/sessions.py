@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from qmlxd.core.status import Priority
+from qmlxd.core.monitoring.status import Priority
 from qmlxd.ctl import client
 from qmlxd.ctl.output import AsJson, show
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from qmlxd.core.errors import UserError
-from qmlxd.core.status import CacheStatus, Status
+from qmlxd.core.monitoring.status import CacheStatus, Status
 from qmlxd.core.units import GiB, MiB, format_bytes
 from qmlxd.ctl import client
 from qmlxd.ctl.doctor import Finding

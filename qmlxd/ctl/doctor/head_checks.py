@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from qmlxd.core.errors import UserError
-from qmlxd.core.status import Status
+from qmlxd.core.monitoring.status import Status
 from qmlxd.ctl.doctor import Finding
 from qmlxd.models.heads import missing_head
 from qmlxd.models.locate import locate

@@ -6,8 +6,8 @@ import msgspec
 from msgspec.structs import replace
 
 from qmlxd.core.errors import TransientError, UserError
+from qmlxd.core.monitoring.status import ClusterStatus, MemoryPlanStatus, Status
 from qmlxd.core.request import Json
-from qmlxd.core.status import ClusterStatus, MemoryPlanStatus, Status
 from qmlxd.ctl import client
 from qmlxd.ctl.doctor import Finding, before_download, fit, pooling, tool_calls
 from qmlxd.ctl.doctor.probe import NotKnownError, inspect, unless_refused

@@ -5,8 +5,8 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from qmlxd.core.errors import UserError, printable
+from qmlxd.core.monitoring.status import ModelStatus
 from qmlxd.core.request import Json
-from qmlxd.core.status import ModelStatus
 from qmlxd.ctl.doctor import pooling
 from qmlxd.ctl.doctor.probe import inspect, unless_refused
 from qmlxd.ctl.models.setup import Setup

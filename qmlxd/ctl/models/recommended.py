@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import msgspec
 
+from qmlxd.core.monitoring.status import Status
 from qmlxd.core.request import Json
-from qmlxd.core.status import Status
 from qmlxd.core.units import GiB
 from qmlxd.ctl.doctor.fit import SHORT_CONTEXT
 from qmlxd.engine.memory.plan import cpu_working_set, make_plan

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from qmlxd.core.errors import UserError
+from qmlxd.core.monitoring.status import Status
 from qmlxd.core.request import Json
-from qmlxd.core.status import Status
 from qmlxd.ctl import client
 from qmlxd.ctl.launchd import installed
 from qmlxd.ctl.launchd.installed import Installed

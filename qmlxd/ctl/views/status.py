@@ -3,7 +3,7 @@
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from qmlxd.core.status import CacheStatus, MemoryStatus, ModelStatus, RequestStatus, Status, TotalsStatus
+from qmlxd.core.monitoring.status import CacheStatus, MemoryStatus, ModelStatus, RequestStatus, Status, TotalsStatus
 from qmlxd.core.units import format_bytes, format_duration
 from qmlxd.ctl.views.common import Field, field_grid, percent, plain
 

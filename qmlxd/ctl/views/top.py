@@ -3,7 +3,7 @@
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from qmlxd.core.status import Status
+from qmlxd.core.monitoring.status import Status
 from qmlxd.ctl.views.common import console
 from qmlxd.ctl.views.status import status
 

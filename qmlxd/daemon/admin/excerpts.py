@@ -4,7 +4,7 @@ from collections.abc import Container, Iterable
 from contextlib import suppress
 
 from qmlxd.core.errors import UserError
-from qmlxd.core.progress import Miss
+from qmlxd.core.monitoring.progress import Miss
 from qmlxd.core.request import Json
 from qmlxd.core.tokens import Tokens, TokenSpanRef
 from qmlxd.daemon.models.served_model import ServedModel

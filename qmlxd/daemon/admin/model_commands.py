@@ -8,8 +8,8 @@ from anyio import from_thread
 from msgspec.structs import replace
 
 from qmlxd.core.errors import RequestError
+from qmlxd.core.monitoring.status import ModelStatus
 from qmlxd.core.request import Json
-from qmlxd.core.status import ModelStatus
 from qmlxd.daemon.admin.status import StatusBuilder
 from qmlxd.daemon.models.loader import ModelLoader
 from qmlxd.daemon.models.registry import ModelEntry, ModelRegistry

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import msgspec
 
+from qmlxd.core.monitoring.status import Status
 from qmlxd.core.request import Json
-from qmlxd.core.status import Status
 from qmlxd.daemon.admin import excerpts
 from qmlxd.daemon.admin.queries import AdminQueries
 from qmlxd.daemon.admin.routes import AdminHandler

@@ -5,9 +5,9 @@ from collections import defaultdict
 from collections.abc import Iterable
 from functools import partial
 
-from qmlxd.core.progress import Progress
+from qmlxd.core.monitoring.progress import Progress
+from qmlxd.core.monitoring.status import StoredSession
 from qmlxd.core.request import Json
-from qmlxd.core.status import StoredSession
 from qmlxd.daemon.admin import excerpts
 from qmlxd.daemon.models.loader import ModelLoader
 from qmlxd.scheduler.diagnostics.excerpts import first_words

@@ -8,8 +8,8 @@ from msgspec.structs import replace
 
 from qmlxd import __version__
 from qmlxd.core.errors import one_line
+from qmlxd.core.monitoring.status import CacheStatus, DaemonState, ModelState, ModelStatus, Residence, Speed, Status
 from qmlxd.core.request import Json
-from qmlxd.core.status import CacheStatus, DaemonState, ModelState, ModelStatus, Residence, Speed, Status
 from qmlxd.daemon.cluster import Cluster
 from qmlxd.daemon.models.loader import ModelLoader
 from qmlxd.daemon.models.registry import ModelEntry, ModelRegistry

@@ -13,9 +13,9 @@ from typing import NamedTuple
 from msgspec.structs import asdict
 
 from qmlxd.core.errors import RequestError, UserError
-from qmlxd.core.progress import DraftSource
+from qmlxd.core.monitoring.progress import DraftSource
+from qmlxd.core.monitoring.status import MemoryStatus
 from qmlxd.core.request import Json, Request
-from qmlxd.core.status import MemoryStatus
 from qmlxd.core.units import format_bytes
 from qmlxd.daemon.models.loading import ModelFrontend, load_frontend
 from qmlxd.engine.protocol import Engine, MemoryUse, ModelInfo

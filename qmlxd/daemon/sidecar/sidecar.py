@@ -12,10 +12,10 @@ from qmlxd.api.adapter import new_id
 from qmlxd.api.backend import Accepted
 from qmlxd.core.errors import RequestError
 from qmlxd.core.events import Done, Failed
+from qmlxd.core.monitoring.progress import Progress
+from qmlxd.core.monitoring.status import SidecarRequest, SidecarStatus
 from qmlxd.core.pooling import PoolingRequest, PoolingResult
-from qmlxd.core.progress import Progress
 from qmlxd.core.request import Request
-from qmlxd.core.status import SidecarRequest, SidecarStatus
 from qmlxd.daemon.models.loader import ModelLoader
 from qmlxd.daemon.models.registry import ModelEntry, ModelRegistry
 from qmlxd.daemon.models.served_model import CANCELLED

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import anyio
 
+from qmlxd.core.monitoring.status import Residence
 from qmlxd.core.pooling import ModelTask
-from qmlxd.core.status import Residence
 from qmlxd.daemon.models.loading import mlx_engine, read_model_info
 from qmlxd.daemon.models.registry import ModelSource
 from qmlxd.daemon.sidecar.pooling import POOL_BYTES

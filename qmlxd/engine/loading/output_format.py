@@ -10,9 +10,9 @@ from transformers.utils.chat_parsing.response_parser import parse_response
 from transformers.utils.chat_parsing.response_templates import ResponseTemplate, load_response_template
 
 from qmlxd.core.errors import one_line
-from qmlxd.core.output_format import LibraryParser, OutputFormat
+from qmlxd.core.formats.output_format import LibraryParser, OutputFormat
+from qmlxd.core.formats.template_adapter import TemplateAdapter
 from qmlxd.core.request import Json
-from qmlxd.core.template_adapter import TemplateAdapter
 from qmlxd.reply.formats import registry
 
 log = structlog.get_logger()

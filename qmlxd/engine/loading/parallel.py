@@ -9,8 +9,8 @@ import mlx.core as mx
 import numpy as np
 
 from qmlxd.core.errors import TransientError, one_line, with_network_advice
+from qmlxd.core.monitoring.status import ClusterMode
 from qmlxd.core.request import Json
-from qmlxd.core.status import ClusterMode
 from qmlxd.engine.architecture import Architecture
 
 _ADVICE = {

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from mlx_lm.utils import load_tokenizer
 
 from qmlxd.core.errors import UserError, one_line
-from qmlxd.core.output_format import OutputFormat
+from qmlxd.core.formats.output_format import OutputFormat
 from qmlxd.core.request import Json, Sampling
 from qmlxd.engine.loading.output_format import output_format_of
 from qmlxd.models.locate import has_vocabulary, read_json

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from qmlxd.core.status import DownloadStatus
+from qmlxd.core.monitoring.status import DownloadStatus
 from qmlxd.models.downloads.hub import OnFetch
 from qmlxd.models.downloads.repair import complete_snapshot
 from qmlxd.models.locate import NotDownloadedError, locate, locate_mtp

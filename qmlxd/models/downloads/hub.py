@@ -30,7 +30,7 @@ from huggingface_hub.file_download import http_get, repo_folder_name
 from huggingface_hub.utils import WeakFileLock, build_hf_headers  # type: ignore[attr-defined]
 from huggingface_hub.utils.tqdm import tqdm
 
-from qmlxd.core.status import DownloadStatus
+from qmlxd.core.monitoring.status import DownloadStatus
 from qmlxd.util.deadline import call_with_deadline
 
 T = TypeVar("T")

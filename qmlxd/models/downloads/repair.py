@@ -7,7 +7,7 @@ from huggingface_hub import errors as hub_errors
 from huggingface_hub.utils import filter_repo_objects  # type: ignore[attr-defined]
 
 from qmlxd.core.errors import TransientError, UserError
-from qmlxd.core.status import DownloadStatus
+from qmlxd.core.monitoring.status import DownloadStatus
 from qmlxd.models.downloads.hub import OTHER_RUNTIMES, OnFetch, discard, fetch_snapshot, listed_sizes
 from qmlxd.models.locate import (
     MODEL_PATTERNS,

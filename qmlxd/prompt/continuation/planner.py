@@ -25,7 +25,7 @@ import msgspec
 import numpy as np
 from msgspec.structs import replace as replace_fields
 
-from qmlxd.core.progress import Changed, Kept, NotKept
+from qmlxd.core.monitoring.progress import Changed, Kept, NotKept
 from qmlxd.core.request import Message, Request
 from qmlxd.core.tokens import Tokens
 from qmlxd.core.turns import GeneratedReply, Preamble, PreambleInfo, TurnIndex, TurnIndexKey, TurnRecord

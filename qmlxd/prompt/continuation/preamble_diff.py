@@ -6,7 +6,7 @@ from dataclasses import replace
 from datetime import date
 from typing import NamedTuple
 
-from qmlxd.core.progress import Changed, NotKept
+from qmlxd.core.monitoring.progress import Changed, NotKept
 from qmlxd.core.turns import Preamble
 from qmlxd.prompt.continuation.outline import Line
 from qmlxd.prompt.continuation.text_diff import TextDiff, diff

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from qmlxd.core.output_format import OutputFormat
+from qmlxd.core.formats.output_format import OutputFormat
 from qmlxd.core.request import Json, Message
 from qmlxd.core.tokens import NO_TOKENS, Tokens, begins_with
 from qmlxd.core.turns import GeneratedReply

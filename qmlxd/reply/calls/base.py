@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 
 from qmlxd.core.events import Part
-from qmlxd.core.output_format import OutputFormat
+from qmlxd.core.formats.output_format import OutputFormat
 from qmlxd.core.request import Tool
 from qmlxd.reply.text_buffer import TextBuffer
 from qmlxd.reply.text_emitter import TextEmitter

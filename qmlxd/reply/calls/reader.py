@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from qmlxd.core.events import CallStart, Part
-from qmlxd.core.output_format import OutputFormat
+from qmlxd.core.formats.output_format import OutputFormat
 from qmlxd.core.request import Tool
 from qmlxd.reply.arguments.writer import ArgumentWriter, InvalidCallError
 from qmlxd.reply.calls.base import CallReader, NoOpening, ParseOutcome

@@ -4,8 +4,8 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import partial
 
-from qmlxd.core.output_format import OutputFormat
-from qmlxd.core.template_adapter import TemplateAdapter
+from qmlxd.core.formats.output_format import OutputFormat
+from qmlxd.core.formats.template_adapter import TemplateAdapter
 from qmlxd.reply.calls.base import ToolParser
 from qmlxd.reply.calls.reader import StreamingCallReader
 from qmlxd.reply.calls.tool_parser import StreamingToolParser

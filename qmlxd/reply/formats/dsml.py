@@ -14,9 +14,9 @@ from collections.abc import Collection
 
 import regex
 
-from qmlxd.core.output_format import OutputFormat
+from qmlxd.core.formats.output_format import OutputFormat
+from qmlxd.core.formats.template_adapter import INVISIBLE, ApplyTemplate, TemplateAdapter, without
 from qmlxd.core.request import Json, Sampling
-from qmlxd.core.template_adapter import INVISIBLE, ApplyTemplate, TemplateAdapter, without
 from qmlxd.reply.arguments.writer import Spelling
 from qmlxd.reply.calls.matching import Match, Pattern
 from qmlxd.reply.calls.reader import Steps

@@ -4,7 +4,7 @@ from typing import Any
 
 import regex
 
-from qmlxd.core.output_format import OutputFormat
+from qmlxd.core.formats.output_format import OutputFormat
 from qmlxd.core.request import Json
 from qmlxd.reply.arguments.values import Unquoted
 from qmlxd.reply.calls.matching import Pattern

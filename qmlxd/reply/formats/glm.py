@@ -7,9 +7,9 @@ from collections.abc import Collection
 
 import regex
 
-from qmlxd.core.output_format import OutputFormat
+from qmlxd.core.formats.output_format import OutputFormat
+from qmlxd.core.formats.template_adapter import TemplateAdapter
 from qmlxd.core.request import Sampling
-from qmlxd.core.template_adapter import TemplateAdapter
 from qmlxd.reply.arguments.writer import Spelling
 from qmlxd.reply.calls.matching import GAP, Match
 from qmlxd.reply.calls.reader import Steps

@@ -15,9 +15,9 @@ from typing import NamedTuple
 import regex
 
 from qmlxd.core.events import Part
-from qmlxd.core.output_format import OutputFormat
+from qmlxd.core.formats.output_format import OutputFormat
+from qmlxd.core.formats.template_adapter import ApplyTemplate, TemplateAdapter, without
 from qmlxd.core.request import Json
-from qmlxd.core.template_adapter import ApplyTemplate, TemplateAdapter, without
 from qmlxd.reply.calls.base import CallReader, Leftovers, NoOpening
 from qmlxd.reply.calls.literal_reader import OPEN_BRACE, LiteralCallReader
 from qmlxd.reply.calls.matching import GAP, Pattern, is_cut_in, match_start

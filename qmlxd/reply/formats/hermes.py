@@ -9,8 +9,8 @@ from collections.abc import Collection
 
 import regex
 
-from qmlxd.core.output_format import OutputFormat
-from qmlxd.core.template_adapter import TemplateAdapter
+from qmlxd.core.formats.output_format import OutputFormat
+from qmlxd.core.formats.template_adapter import TemplateAdapter
 from qmlxd.reply.calls.literal_reader import CLOSE_BRACE, OPEN_BRACE, LiteralCallReader
 from qmlxd.reply.calls.matching import Pattern
 from qmlxd.reply.calls.reader import Steps

@@ -10,9 +10,9 @@ from typing import Any
 
 import regex
 
-from qmlxd.core.output_format import OutputFormat
+from qmlxd.core.formats.output_format import OutputFormat
+from qmlxd.core.formats.template_adapter import ApplyTemplate, TemplateAdapter, without
 from qmlxd.core.request import Json, Sampling
-from qmlxd.core.template_adapter import ApplyTemplate, TemplateAdapter, without
 from qmlxd.reply.calls.literal_reader import CLOSE_BRACKET, COMMA, OPEN_BRACKET, LiteralCallReader
 from qmlxd.reply.calls.matching import GAP, Pattern, exactly
 from qmlxd.reply.calls.reader import Steps

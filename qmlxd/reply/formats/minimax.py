@@ -11,9 +11,9 @@ from collections.abc import Collection
 
 import regex
 
-from qmlxd.core.output_format import OutputFormat
+from qmlxd.core.formats.output_format import OutputFormat
+from qmlxd.core.formats.template_adapter import INVISIBLE, ApplyTemplate, TemplateAdapter
 from qmlxd.core.request import Json, Sampling
-from qmlxd.core.template_adapter import INVISIBLE, ApplyTemplate, TemplateAdapter
 from qmlxd.reply.calls.tag_reader import TagCallReader
 from qmlxd.reply.formats.base import FormatSpec, parser_for
 from qmlxd.reply.grammar.tag_calls import InvokeCallGrammar

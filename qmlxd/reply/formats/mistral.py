@@ -12,9 +12,9 @@ from dataclasses import replace
 
 import regex
 
-from qmlxd.core.output_format import OutputFormat
+from qmlxd.core.formats.output_format import OutputFormat
+from qmlxd.core.formats.template_adapter import INVISIBLE, ApplyTemplate, TemplateAdapter, without
 from qmlxd.core.request import Json, Sampling
-from qmlxd.core.template_adapter import INVISIBLE, ApplyTemplate, TemplateAdapter, without
 from qmlxd.reply.calls.literal_reader import OPEN_BRACE, LiteralCallReader
 from qmlxd.reply.calls.matching import GAP, exactly
 from qmlxd.reply.calls.reader import Steps

@@ -6,7 +6,7 @@ Only the template and the tokenizer count, because people distil one family into
 from collections.abc import Callable, Collection
 from dataclasses import replace
 
-from qmlxd.core.output_format import NO_CALLS, OutputFormat
+from qmlxd.core.formats.output_format import NO_CALLS, OutputFormat
 from qmlxd.reply.calls.base import ToolParser
 from qmlxd.reply.formats import dsml, fallback, gemma4, glm, harmony, hermes, lfm, minimax, mistral
 from qmlxd.reply.formats.base import parser_for

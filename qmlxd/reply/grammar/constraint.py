@@ -12,7 +12,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from qmlxd.core.errors import RequestError, refuse
-from qmlxd.core.output_format import OutputFormat
+from qmlxd.core.formats.output_format import OutputFormat
 from qmlxd.core.request import Json, Request, Tool
 from qmlxd.reply.arguments.branches import Branch, Schema
 from qmlxd.reply.formats.registry import grammar_of

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from qmlxd.core.errors import RequestError
-from qmlxd.core.output_format import OutputFormat
+from qmlxd.core.formats.output_format import OutputFormat
 from qmlxd.reply.grammar.constraint import Lark
 from qmlxd.reply.grammar.json_schema import LIMITS
 

@@ -16,7 +16,7 @@ Where a format escapes nothing, a string's `format` is not enforced, and the str
 
 import regex
 
-from qmlxd.core.output_format import OutputFormat
+from qmlxd.core.formats.output_format import OutputFormat
 from qmlxd.reply.formats.registry import grammar_of
 from qmlxd.reply.grammar.matcher import Grammar
 

@@ -7,7 +7,7 @@ jobs may run.
 from dataclasses import dataclass
 from functools import partial
 
-from qmlxd.core.progress import CacheSource
+from qmlxd.core.monitoring.progress import CacheSource
 from qmlxd.core.tokens import common_length
 from qmlxd.scheduler.cache.handle import CacheHandle
 from qmlxd.scheduler.cache.pool import ResidentEntry

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from qmlxd.core.images import ImageChange
-from qmlxd.core.progress import Cause, Miss
+from qmlxd.core.monitoring.progress import Cause, Miss
 from qmlxd.core.tokens import IMAGE, Tokens, with_images_shrunk
 from qmlxd.prompt.prompt import Prompt
 from qmlxd.prompt.tokenizer import Tokenizer

@@ -45,7 +45,7 @@ from copy import copy
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
-from qmlxd.core.status import Priority
+from qmlxd.core.monitoring.status import Priority
 from qmlxd.scheduler.queues.virtual_clock import MAX_QUANTUM_SECONDS, VirtualClock
 
 T = TypeVar("T", bound=Hashable)

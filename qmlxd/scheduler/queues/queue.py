@@ -5,8 +5,8 @@ import time
 from collections.abc import Callable
 
 from qmlxd.core.errors import RequestError
-from qmlxd.core.progress import Progress
-from qmlxd.core.status import Priority
+from qmlxd.core.monitoring.progress import Progress
+from qmlxd.core.monitoring.status import Priority
 from qmlxd.engine.protocol import LatencyProfile
 from qmlxd.scheduler.context import ModelContext, best_effort
 from qmlxd.scheduler.diagnostics import excerpts

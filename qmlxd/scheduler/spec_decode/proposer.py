@@ -8,7 +8,7 @@ another job in the pass can still change the lengths, and so can a restore, afte
 from typing import NamedTuple
 
 from qmlxd.core.events import Predicted
-from qmlxd.core.progress import DraftSource
+from qmlxd.core.monitoring.progress import DraftSource
 from qmlxd.core.tokens import Tokens
 from qmlxd.engine.protocol import LatencyProfile, ModelInfo
 from qmlxd.scheduler.spec_decode.acceptance import MTPAcceptance

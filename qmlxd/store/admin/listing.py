@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import msgspec
 
+from qmlxd.core.monitoring.status import CacheStatus, StoredSession
 from qmlxd.core.request import Json
-from qmlxd.core.status import CacheStatus, StoredSession
 from qmlxd.store.admin.session_settings import SessionSettings
 from qmlxd.store.disk.folder import file_sizes, free_bytes, quarantined_files, read_info, trees_in
 from qmlxd.store.disk.scan import scan

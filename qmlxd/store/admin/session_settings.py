@@ -11,7 +11,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from qmlxd.core.errors import UserError, one_line
-from qmlxd.core.status import Priority
+from qmlxd.core.monitoring.status import Priority
 from qmlxd.store.disk import folder
 
 log = structlog.get_logger()

@@ -7,7 +7,7 @@ compaction, losing the old conversation therefore shows as cold for up to an hou
 
 from collections.abc import Set
 
-from qmlxd.core.status import StoredSession
+from qmlxd.core.monitoring.status import StoredSession
 from qmlxd.store.eviction.conversation import LIVE_SECONDS, Conversation
 from qmlxd.store.eviction.policy import Evictor
 from qmlxd.store.index.tree import Record, StateSnapshot

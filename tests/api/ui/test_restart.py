@@ -6,7 +6,7 @@ from contextlib import closing
 
 from playwright.sync_api import expect
 
-from qmlxd.core.progress import Progress
+from qmlxd.core.monitoring.progress import Progress
 from qmlxd.telemetry.history import HistoryDB
 from tests.api.ui.watching import marked_turns, poll, row_of
 from tests.support import SLOW_TO_LOAD, ask, prose, user, wait_until

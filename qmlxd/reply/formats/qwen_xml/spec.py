@@ -4,9 +4,9 @@ from collections.abc import Collection
 
 import regex
 
-from qmlxd.core.output_format import OutputFormat
+from qmlxd.core.formats.output_format import OutputFormat
+from qmlxd.core.formats.template_adapter import TemplateAdapter
 from qmlxd.core.request import Sampling
-from qmlxd.core.template_adapter import TemplateAdapter
 from qmlxd.reply.formats.base import FormatSpec
 from qmlxd.reply.formats.qwen_xml.grammar import Qwen3XmlCallGrammar
 from qmlxd.reply.formats.qwen_xml.parser import Qwen3XmlToolParser

@@ -12,7 +12,7 @@ from msgspec import Struct
 
 from qmlxd.core.events import Finish
 from qmlxd.core.images import ImageChange
-from qmlxd.core.status import Phase
+from qmlxd.core.monitoring.status import Phase
 from qmlxd.core.tokens import TokenSpanRef
 
 CacheSource = Literal["memory", "disk"]  # the resident cache, or a checkpoint

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from qmlxd.core.formats.template_adapter import TemplateAdapter
 from qmlxd.core.request import Json
-from qmlxd.core.template_adapter import TemplateAdapter
 
 NO_CALLS = "none"  # the format of a model that has none for tools, and can only be made to call by a grammar
 

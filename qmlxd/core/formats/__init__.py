@@ -1,0 +1,1 @@
+"""What describes a model family's prompts and replies. `reply/formats/` fills it in for each family."""

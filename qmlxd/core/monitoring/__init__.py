@@ -1,0 +1,1 @@
+"""What the daemon tells of itself: each request's progress, and the status."""
