@@ -35,8 +35,8 @@ __all__ = ["TOOLS", "user", "wait_until"]
 
 ROOT = Path(__file__).parents[2]
 DATA = Path(os.environ["QMLXD_TEST_DATA"]) if os.environ.get("QMLXD_TEST_DATA") else None
-# Tokens of the generation prompt, at most. The tokenizer is trained on Python's help text, which differs by version.
-TAIL = 10 if sys.version_info[:2] == (3, 11) else 11
+# Tokens of the generation prompt, at most. The tokenizer is trained on Python's help text, which differs by release.
+TAIL = 10 if sys.version_info[:3] == (3, 11, 7) else 11
 GREEDY = {"temperature": 0, "logprobs": True, "top_logprobs": 20, "max_tokens": 400}
 
 # A `HOLDABLE` daemon whose loads wait while its home has a file named `hold`, and fail while it has one named `fail`.

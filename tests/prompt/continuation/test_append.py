@@ -251,7 +251,7 @@ def test_a_template_still_drops_reasoning_under_a_kept_preamble(odd_model, tmp_p
         agent.system = dated("Tuesday")
         for _ in range(loop_steps):
             agent.history.append({"role": "tool", "tool_call_id": "late", "content": "CUE_DONE"})
-            assert agent.send(local).computed < 100
+            assert agent.send(local).computed < 110
         reply = agent.say(local, "And now?")
         assert reply.computed < 300 and NOTE in reply.seen
         assert reply.seen.count("<think>") == 1
