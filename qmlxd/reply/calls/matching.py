@@ -1,6 +1,6 @@
 """Matches patterns against a reply that is still being generated. Pure."""
 
-from functools import cache
+from functools import cache, lru_cache
 
 import regex
 
@@ -40,7 +40,7 @@ def is_cut_in(pattern: Pattern, text: str) -> bool:
     return pattern.match(text[:-1], partial=True) is not None
 
 
-@cache
+@lru_cache(maxsize=64)  # bounded, since a pattern that is compiled again is a new key
 def first_characters_of(patterns: tuple[Pattern, ...], markers: tuple[str, ...]) -> str:
     """Find the characters, of ASCII or of these markers, with which one of the patterns may match."""
     candidates = _ASCII + [marker[0] for marker in markers]
