@@ -74,7 +74,7 @@ def _cached_hash_of(path: Path, cache_file: Path) -> str:
     name = str(path.resolve())
     stamp = _Stamp.of(path)
     entry = str(read_json(cache_file).get(name))
-    digest = _hash_if_unchanged(entry, stamp) or _hash_of(path)
+    digest = _hash_if_unchanged(entry, stamp) or _hashes.get(stamp) or _hash_of(path)
     if entry != _cache_entry(stamp, digest):  # after a chmod too, which must not explain the next change as well
         _write_entry(cache_file, name, _cache_entry(stamp, digest))
     _hashes[stamp] = digest

@@ -3,6 +3,7 @@
 import json
 import re
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 import structlog
@@ -22,11 +23,16 @@ def begins_like_ours(path: Path) -> bool:
 def replace_if_ours(path: Path, data: bytes) -> None:
     """Replace a file atomically, unless it is the user's. Raises OSError."""
     if _is_the_users(path):
-        log.warning("this file is not qmlxd's, so it is left alone; give the cache a folder of its own", file=str(path))
+        _warn_once(path)
         return
     temporary = path.with_suffix(".tmp")
     temporary.write_bytes(data)
     temporary.replace(path)
+
+
+@cache
+def _warn_once(path: Path) -> None:
+    log.warning("this file is not qmlxd's, so it is left alone; give the cache a folder of its own", file=str(path))
 
 
 def _is_the_users(path: Path) -> bool:
