@@ -45,7 +45,7 @@ class SessionSettings:
         self.error = None
         self.by_session = self._read()
         if self.error:
-            raise UserError(f"{self.error}; mend or delete that file")
+            raise UserError(f"{self.error}; mend or delete that file, or if it is yours, choose another cache_dir")
         return True
 
     def change(self, session: str, **fields: object) -> None:
