@@ -173,7 +173,7 @@ def test_a_hang_up_between_drafts_leaves_a_cache_of_the_accepted_tokens(local, c
         patch.setattr("qmlxd.scheduler.worker._IDLE_FLUSH_SECONDS", 60)
         if not rolls_back:
             patch.setattr(RollbackTape, "roll_back", lambda self, kept: None)
-        pending = local.submit([user(f"{damaged_numbers(9, 100)} CUE_LONG")])
+        pending = local.submit([user(f"{damaged_numbers(9)} CUE_LONG")])
         with pytest.raises(RequestError, match="cancelled"):
             pending.wait()
         prompt = pending.job.tokens.tolist() + FOLLOW_UP
