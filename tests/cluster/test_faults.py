@@ -40,7 +40,7 @@ def test_a_lost_rank_ends_the_other_and_fails_the_open_request(model, tmp_path, 
         survivor.command = (sys.executable, "-c", IMPATIENT)
     with ThreadPoolExecutor() as pool, cluster:
         if is_busy:
-            asked = pool.submit(cluster.http.post, "/v1/chat/completions", json={"messages": [user(prose(30_000))]})
+            asked = pool.submit(cluster.http.post, "/v1/chat/completions", json={"messages": [user(prose(80_000))]})
             wait_until(lambda: (cluster.admin("status")["running"] or {}).get("computed_tokens"))
         cluster.ranks[victim].process.send_signal(fault)
         assert survivor.process.wait(PATIENCE) == 1
@@ -85,7 +85,7 @@ def test_a_rank_lost_while_rank_0_stops_still_gets_the_open_request_its_answer(m
     cluster = Cluster(model, tmp_path, "pipeline", "--speculation", "off")
     cluster.command = (sys.executable, "-c", IMPATIENT)
     with ThreadPoolExecutor() as pool, cluster:
-        asked = pool.submit(cluster.http.post, "/v1/chat/completions", json={"messages": [user(prose(30_000))]})
+        asked = pool.submit(cluster.http.post, "/v1/chat/completions", json={"messages": [user(prose(80_000))]})
         wait_until(lambda: (cluster.admin("status")["running"] or {}).get("computed_tokens"))
         cluster.workers[0].process.send_signal(signal.SIGSTOP)
         wait_until(lambda: cluster.admin("status")["cluster"]["ranks"][1]["heartbeat_age_seconds"] > 1.5)
