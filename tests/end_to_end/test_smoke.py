@@ -4,7 +4,6 @@ import shutil
 
 import pytest
 
-from tests.support import prose
 from tools import scripted_model, smoke
 from tools.process import Daemon
 
@@ -14,7 +13,8 @@ NEVER_CALLS = {"CUE_READ": (["No."], ["I would", " rather not"]), "CUE_DONE": ([
 @pytest.fixture(autouse=True)
 def short_texts(monkeypatch):
     """The tool's own are sized for a GPU's chunk. These pass a CPU's, and what a warm turn may compute again."""
-    monkeypatch.setattr(smoke, "lines", lambda subject, count: f"{subject} {prose(3 * smoke.MAX_RECOMPUTED_TOKENS)}\n")
+    lines = smoke.lines
+    monkeypatch.setattr(smoke, "lines", lambda subject, count: lines(subject, 15))
 
 
 class Forgetful(Daemon):
