@@ -49,6 +49,7 @@ def _reread_hub_variables():
     for name, module in list(sys.modules.items()):
         if name.startswith("huggingface_hub."):
             vars(module).update({name: changed[name] for name in changed.keys() & vars(module).keys()})
+    sys.modules["huggingface_hub.hf_api"].api.endpoint = constants.ENDPOINT  # of `model_info` and other plain functions
 
 
 class Forked:
