@@ -1,16 +1,19 @@
 """Shares tokenizers, chat templates and threads among the `Local` daemons of a test process."""
 
+import threading
 from collections import defaultdict
 from functools import cache
 from itertools import chain
 
 import mlx.core as mx
+import psutil
 from cachetools import cached
 
 from qmlxd.daemon.models import loader, loading
 from qmlxd.engine.loading import tokenizer
 from qmlxd.prompt.template import Template
 from qmlxd.util.threads import SingleThreadExecutor
+from tools.process import wait_until
 
 SUFFIXES = (".json", ".jinja")
 
@@ -36,9 +39,13 @@ class _ReusedThread(SingleThreadExecutor):
 
 def end_threads():
     """End the idle threads. One that still held MLX's streams at exit would abort the process."""
+    ended = set()
     for thread in chain(*_ReusedThread.idle.values()):
+        ended.add(thread.submit(threading.get_native_id).result())
         thread.submit(mx.clear_streams)
         thread.shutdown()
+    # A joined thread still has to free MLX's compile cache, for which it needs the interpreter.
+    wait_until(lambda: ended.isdisjoint(thread.id for thread in psutil.Process().threads()))
 
 
 def install():
