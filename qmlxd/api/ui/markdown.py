@@ -42,7 +42,7 @@ class Blocks(NamedTuple):
     cpu_seconds: float  # that the parse took, by which the page paces itself
 
 
-class _Parser(MarkdownIt):
+class _MarkdownParser(MarkdownIt):
     def __init__(self) -> None:
         super().__init__("js-default")  # it has tables and strikethrough, and no HTML
         self.disable("reference")
@@ -67,7 +67,7 @@ def _too_deep() -> RequestError:
     return RequestError(f"the Markdown is nested more than {MAX_DEPTH} deep", code="markdown_too_complex")
 
 
-_PARSER = _Parser()
+_PARSER = _MarkdownParser()
 
 
 def parse(text: str) -> Blocks:

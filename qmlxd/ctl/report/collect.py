@@ -24,7 +24,7 @@ _PACKAGES = ("mlx", "mlx-lm", "mlx-vlm", "transformers", "tokenizers", "llguidan
 _VERSION = re.compile(r"\d{1,4}(?:\.\d{1,4}){1,3}(?:\.?(?:a|b|rc|post|dev)\d{1,8})?")  # a local suffix may be a name
 
 
-class _Daemon(NamedTuple):
+class _DaemonAnswers(NamedTuple):
     """What a daemon of any version has answered."""
 
     status: Json
@@ -57,22 +57,22 @@ def collect() -> Json:
     }
 
 
-def _ask_daemon() -> _Daemon:
+def _ask_daemon() -> _DaemonAnswers:
     try:
         socket = client.find_socket()
         status = client.ask(socket, "status")
     except client.NotRunningError:
-        return _Daemon({}, None, None, "not running")
+        return _DaemonAnswers({}, None, None, "not running")
     except UserError as error:
-        return _Daemon({}, None, None, known_text.message(error))
+        return _DaemonAnswers({}, None, None, known_text.message(error))
     answers: dict[str, Json] = {}
     for command in ("version", "settings"):
         with suppress(UserError):
             answers[command] = client.ask(socket, command)
-    return _Daemon(status, answers.get("version", {}).get("version"), answers.get("settings"))
+    return _DaemonAnswers(status, answers.get("version", {}).get("version"), answers.get("settings"))
 
 
-def _versions(daemon: _Daemon, service: Installed | None) -> Json:
+def _versions(daemon: _DaemonAnswers, service: Installed | None) -> Json:
     versions: Json = {"qmlxctl": __version__}
     if daemon.status:
         versions["running daemon"] = daemon.version
@@ -86,7 +86,7 @@ def _versions(daemon: _Daemon, service: Installed | None) -> Json:
     return {name: match[0] if match else "unknown" for name, match in matches.items()}
 
 
-def _describe(daemon: _Daemon) -> Json:
+def _describe(daemon: _DaemonAnswers) -> Json:
     if daemon.problem:
         return {"state": daemon.problem}
     about = known_text.fields(daemon.status, words=("state", "residence"), messages=("why_no_packing",))
@@ -97,7 +97,7 @@ def _describe(daemon: _Daemon) -> Json:
     return about
 
 
-def _settings_and_models(daemon: _Daemon, service: Installed | None) -> Json:
+def _settings_and_models(daemon: _DaemonAnswers, service: Installed | None) -> Json:
     try:
         from qmlxd.ctl.report import setup  # it imports the hub's library
     except ImportError:  # doctor says why

@@ -34,7 +34,7 @@ class ResidentEntry(NamedTuple):
 
 
 @dataclass(eq=False)
-class _Slot:
+class _PoolSlot:
     """A cache, and what is known of the job that has it or has left it."""
 
     entry: ResidentEntry
@@ -60,8 +60,8 @@ class CachePool:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._plan = engine.describe().plan
-        self._running: dict[CacheHandle, _Slot] = {}
-        self._resident: list[_Slot] = []  # the least recently used first
+        self._running: dict[CacheHandle, _PoolSlot] = {}
+        self._resident: list[_PoolSlot] = []  # the least recently used first
         self._lent_bytes = 0
         self._shared: dict[CacheId, int] = {}  # what the engine was last told
         self.sessions = frozenset[str]()  # of all caches
@@ -89,7 +89,7 @@ class CachePool:
             self._resident.remove(slot)
         entry = slot.entry if slot else ResidentEntry(CacheHandle(self._engine), NO_TOKENS)
         history = job.prompt.tokens[: job.prompt.generation_start]
-        self._running[entry.cache] = _Slot(
+        self._running[entry.cache] = _PoolSlot(
             entry, conversation, history, job.max_num_seqs, job.progress.is_benchmark, job
         )
         self.make_room()
@@ -139,7 +139,7 @@ class CachePool:
         """Choose where a running cache's next chunk ends, and free the resident caches whose memory that needs."""
         position = cache.position
 
-        def cuts_beside(slots: list[_Slot]) -> tuple[int, int]:
+        def cuts_beside(slots: list[_PoolSlot]) -> tuple[int, int]:
             plan = self._plan.beside([slot.length for slot in slots if slot.entry.cache is not cache])
             end = plan.chunk_end(position, goal, max_chunk)
             return end, plan.slice_bytes(position, end - position)
@@ -151,7 +151,7 @@ class CachePool:
         return wanted[0]
 
     @property
-    def _slots(self) -> list[_Slot]:
+    def _slots(self) -> list[_PoolSlot]:
         return [*self._running.values(), *self._resident]
 
     @property
@@ -171,7 +171,7 @@ class CachePool:
             if slot.is_benchmark:
                 slot.max_num_seqs = min(slot.max_num_seqs, job.max_num_seqs)
 
-    def _continued_by(self, tokens: Tokens) -> _Slot | None:
+    def _continued_by(self, tokens: Tokens) -> _PoolSlot | None:
         """Find the longest cache that can go on live, or else the one whose last prompt these tokens go on from."""
         live = [slot for slot in self._resident if slot.entry.is_prefix_of(tokens)]
         if live:
@@ -179,7 +179,7 @@ class CachePool:
         earlier = [slot for slot in self._resident if len(slot.history) and begins_with(tokens, slot.history)]
         return max(earlier, key=lambda slot: len(slot.history), default=None)
 
-    def _to_rewind(self, job: Job) -> _Slot | None:
+    def _to_rewind(self, job: Job) -> _PoolSlot | None:
         """For a job that has no checkpoints, find the cache that shares the longest prefix with it."""
         if not job.progress.is_ephemeral:
             return None
@@ -187,7 +187,7 @@ class CachePool:
         worthwhile = [slot for slot, length in lengths.items() if length >= _MIN_COMMON_TOKENS]
         return max(worthwhile, key=lengths.__getitem__, default=None)
 
-    def _to_reuse(self, job: Job, conversation: ConversationKey) -> _Slot | None:
+    def _to_reuse(self, job: Job, conversation: ConversationKey) -> _PoolSlot | None:
         """Unless a further cache fits, choose this conversation's outdated one, or else the least recently used."""
         if self._fit([_rounded_up(len(job.tokens)), *self._lengths], max(job.max_num_seqs, self._max_num_seqs)):
             return None
