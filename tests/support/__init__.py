@@ -144,6 +144,7 @@ class Local:
             try:
                 self.load(model, **settings)
             except UserError as error:  # the task group would wrap it
+                self.unload()
                 stack.close()
                 raise error from None
             self._stack = stack.pop_all()
