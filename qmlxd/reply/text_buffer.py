@@ -46,6 +46,4 @@ class TextBuffer:
 
 
 def _pieces(text: str) -> list[str]:
-    if 0 < len(text) <= WINDOW:
-        return [text]
     return [text[start : start + WINDOW] for start in range(0, len(text), WINDOW)]
