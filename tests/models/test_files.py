@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import mlx.core as mx
 import pytest
+from structlog.testing import capture_logs
 
 from qmlxd.core.errors import UserError
 from qmlxd.ctl.views import cache as cache_views
@@ -96,6 +97,19 @@ def test_no_damaged_byte_of_the_remembered_hashes_changes_a_fingerprint(tmp_path
     for place, byte in enumerate(sound):
         turn_index.write_bytes(sound[:place] + bytes([byte ^ 1]) + sound[place + 1 :])
         assert fingerprints(folder, turn_index) == first
+
+
+def test_beside_a_users_own_weights_json_each_file_is_hashed_once_and_there_is_one_warning(tmp_path, hashed):
+    folder = folder_with(tmp_path / "model", "model.safetensors")
+    theirs = tmp_path / "weights.json"
+    theirs.write_text('{"alice": 61.5}')
+    with capture_logs() as logs:
+        first = fingerprints(folder, theirs)
+        assert fingerprints(folder, theirs) == first
+        assert [path.name for path in hashed] == ["config.json", "model.safetensors"]
+        (folder / "model.safetensors").write_text("other weights")
+        assert fingerprints(folder, theirs) != first
+    assert [line["file"] for line in logs] == [str(theirs)]
 
 
 def without_checksum(sound):
