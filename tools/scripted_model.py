@@ -237,7 +237,7 @@ def build(out: Path, template: Path, scripts: Scripts, odd_cuts: bool, shape: di
     (out / "chat_template.jinja").write_text(template.read_text())
 
 
-def add_head(folder: Path) -> None:
+def add_mtp(folder: Path) -> None:
     num_layers = json.loads((folder / "config.json").read_text())["text_config"]["num_hidden_layers"]
     attention_layer = f"language_model.model.layers.{num_layers - 1}."
     head = {
@@ -318,6 +318,6 @@ if __name__ == "__main__":
     args = parser.parse_args()
     build(args.out, args.template, json.loads(args.scripts.read_text()) if args.scripts else SCRIPTS, args.odd_cuts)
     if args.mtp:
-        add_head(args.out)
+        add_mtp(args.out)
     if args.vision:
         add_tower(args.out)

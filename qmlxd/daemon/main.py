@@ -44,8 +44,8 @@ from qmlxd.daemon.sidecar.sidecar import Sidecar
 from qmlxd.daemon.tasks import Task, TaskFailure, Tasks
 from qmlxd.models.downloads.download import Download
 from qmlxd.models.downloads.pulled import PulledModels
-from qmlxd.models.heads import missing_head
 from qmlxd.models.locate import NotDownloadedError, locate_mtp
+from qmlxd.models.mtp import missing_mtp
 from qmlxd.prompt.images.hash_cache import ImageHashCache
 from qmlxd.settings import paths
 from qmlxd.settings.settings import Settings
@@ -60,8 +60,8 @@ from qmlxd.util.threads import GIL_SWITCH_SECONDS, run_in_thread
 
 log = structlog.get_logger()
 _LAST_ANSWER_SECONDS = 3  # for the servers to send what they have
-_HEAD_SECONDS = 10
-_HEAD_SECONDS_AFTER_DOWNLOAD = 300
+_MTP_SECONDS = 10
+_MTP_SECONDS_AFTER_DOWNLOAD = 300
 _OPENING_SECONDS = 30  # how long the default model waits for the others to be opened
 
 
@@ -299,7 +299,7 @@ class _Daemon:
         if settings.mtp_model and settings.speculation == "auto":
             self._download.mtp_model(settings.mtp_model)
         elif settings.downloads_mtp:
-            self._fetch_published_head(settings.model, model_folder)
+            self._fetch_published_mtp(settings.model, model_folder)
         if not self._loopback and not settings.api_key:
             log.warning("listening beyond loopback with no API key: anyone on the network can use the model")
         is_a_path = model_folder == Path(settings.model)
@@ -307,15 +307,15 @@ class _Daemon:
             str(model_folder.absolute()) if is_a_path else settings.model, self._folder.root, settings.cluster
         )
 
-    def _fetch_published_head(self, model: str, folder: Path) -> None:
+    def _fetch_published_mtp(self, model: str, folder: Path) -> None:
         """Download the model's head if it has none. A start that needs nothing else from the hub hardly waits."""
-        head = missing_head(model, folder)
-        if not head:
+        mtp_name = missing_mtp(model, folder)
+        if not mtp_name:
             return
-        seconds = _HEAD_SECONDS_AFTER_DOWNLOAD if self._download.latest else _HEAD_SECONDS
-        slow = TransientError(f"{head} is still downloading, and the next start will use it")
+        seconds = _MTP_SECONDS_AFTER_DOWNLOAD if self._download.latest else _MTP_SECONDS
+        slow = TransientError(f"{mtp_name} is still downloading, and the next start will use it")
         try:
-            call_with_deadline(partial(self._download.mtp_model, head), seconds, slow)
+            call_with_deadline(partial(self._download.mtp_model, mtp_name), seconds, slow)
         except UserError as error:
             log.warning("serving without the prediction head", reason=one_line(error))
 

@@ -80,7 +80,7 @@ class MTPInput(NamedTuple):
     images: Sequence[ImageSpan] = ()  # all of the prompt's
 
 
-class MTPHead(Protocol):
+class MTPArchitecture(Protocol):
     """Builds and runs a model's MTP module, which shares the model's embeddings and output layer."""
 
     vocab_size: int
@@ -191,7 +191,7 @@ class Architecture:
         """Whether weights that are read on demand were found to have changed. Any thread may read it."""
         return False
 
-    def mtp_head(self) -> MTPHead | None:
+    def mtp_architecture(self) -> MTPArchitecture | None:
         """Offer to run an MTP module, if the family has one."""
         return None
 

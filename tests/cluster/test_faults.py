@@ -159,7 +159,7 @@ def test_a_worker_without_the_model_is_named(model, tmp_path):
 
 def test_what_a_cluster_cannot_serve_is_said_and_rank_0s_own_settings_are_ignored_elsewhere(model, halvable, tmp_path):
     with_mtp = shutil.copytree(model, tmp_path / "with mtp")
-    scripted_model.add_head(with_mtp)
+    scripted_model.add_mtp(with_mtp)
     (tmp_path / "config.toml").write_text(
         f'[models.other]\nmodel = {json.dumps(str(halvable))}\n[models.quiet]\ndefault_thinking = "off"'
         f"\n[models.coder]\nmodel = {json.dumps(str(halvable))}\nresident = true"

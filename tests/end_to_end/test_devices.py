@@ -62,7 +62,7 @@ def model(full_model):
 def eager(model, device, tmp_path_factory):
     """An `EAGER` daemon of the scripted model, with an MTP module."""
     folder = shutil.copytree(model, tmp_path_factory.mktemp("mtp") / "model")
-    scripted_model.add_head(folder)
+    scripted_model.add_mtp(folder)
     command = (sys.executable, "-c", EAGER)
     with Daemon(folder, tmp_path_factory.mktemp("home"), command=command, env=VARIABLES[device]) as daemon:
         assert daemon.admin("status")["memory"]["device"].startswith(device)

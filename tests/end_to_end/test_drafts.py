@@ -9,7 +9,7 @@ import pytest
 
 from tests.support import ask, distance, report, user
 from tools.process import Daemon
-from tools.scripted_model import add_head
+from tools.scripted_model import add_mtp
 
 NUMBERS = " ".join(f"n{n:03}" for n in range(300))
 COUNT = [user("CUE_LONG")]
@@ -31,7 +31,7 @@ def drafted(daemon, source, result):
 @pytest.fixture(scope="module")
 def mtp_file(model, tmp_path_factory):
     folder = shutil.copytree(model, tmp_path_factory.mktemp("mtp") / "model")
-    add_head(folder)
+    add_mtp(folder)
     return folder / "mtp.safetensors"
 
 

@@ -16,7 +16,7 @@ from structlog.testing import capture_logs
 from qmlxd.core.errors import UserError
 from qmlxd.core.units import GiB
 from qmlxd.engine.engine import MlxEngine
-from qmlxd.engine.families.qwen3_5.mtp import MTPModule, Qwen35MTPHead, logits_of
+from qmlxd.engine.families.qwen3_5.mtp import MTPModule, Qwen35MTPArchitecture, logits_of
 from qmlxd.engine.loading import model as model_module
 from qmlxd.engine.memory.plan import make_plan
 from qmlxd.engine.memory.sizes import ModelDims
@@ -25,7 +25,7 @@ from qmlxd.settings.settings import Settings
 from tests.engine.test_families import build
 from tests.support import DATA, TAIL, Local, distance, prose, user
 from tests.support.holding import short_time_slices
-from tools.scripted_model import add_head
+from tools.scripted_model import add_mtp
 
 IDS = mx.array(np.random.default_rng(0).integers(0, 256, (1, 12)))
 COUNT = [user("CUE_LONG")]
@@ -34,7 +34,7 @@ MLP = "layers.0.mlp"
 
 def mtp_logits(model, source, ids=IDS):
     text = model.language_model
-    module = MTPLoader(source, Qwen35MTPHead(text), mx.float32).load()
+    module = MTPLoader(source, Qwen35MTPArchitecture(text), mx.float32).load()
     return np.array(logits_of(text, module(text.model.embed_tokens(ids[:, 1:]), text.model(ids[:, :-1]), KVCache())))
 
 
@@ -161,14 +161,14 @@ def test_shifted_and_unshifted_norms_may_be_mixed(bytewise, tmp_path, unshifted,
     weights = weights_of(mtp)
     kinds = norms(mtp, GAINS)
     weights |= {name: weights[name] * module_gains[kind] - (kind in unshifted) for name, kind in kinds.items()}
-    loaded = weights_of(Qwen35MTPHead(target.language_model).build(weights, mx.float32))
+    loaded = weights_of(Qwen35MTPArchitecture(target.language_model).build(weights, mx.float32))
     assert {kind: float(loaded[name].mean()) for name, kind in kinds.items()} == pytest.approx(module_gains, abs=1e-4)
 
 
 @pytest.fixture(scope="module")
 def with_mtp(model, tmp_path_factory):
     folder = shutil.copytree(model, tmp_path_factory.mktemp("head") / "model")
-    add_head(folder)
+    add_mtp(folder)
     return folder
 
 

@@ -43,7 +43,7 @@ LONG_STREAMS = [(messages, fields | {"max_tokens": 30}) for messages, fields in 
 @pytest.fixture(scope="module")
 def seeing_model(tmp_path_factory):
     folder = scripted.build(tmp_path_factory.mktemp("seeing"), SCRIPTS)
-    scripted_model.add_head(folder)
+    scripted_model.add_mtp(folder)
     scripted_model.add_tower(folder, depth=2)
     return folder
 

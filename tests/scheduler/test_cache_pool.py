@@ -184,8 +184,8 @@ def random_plan(rng):
     attention = AttentionMemory(is_sliced=rng.random() < 0.5)
     dims = dataclasses.replace(dims, vocab_size=248_320, attention=attention)
     plan = make_plan(dims, dims.weight_bytes + int(4 * GiB * 10 ** rng.random()), 2048)
-    has_head = rng.random() < 0.5
-    return dataclasses.replace(plan, mtp_bytes=has_head * GiB, mtp_token_bytes=has_head * 2 * KiB, tower_bytes=GiB)
+    has_mtp = rng.random() < 0.5
+    return dataclasses.replace(plan, mtp_bytes=has_mtp * GiB, mtp_token_bytes=has_mtp * 2 * KiB, tower_bytes=GiB)
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -197,7 +197,7 @@ def test_whatever_fits_together_stays_in_the_working_set_and_keeps_its_drafts(se
     lengths = [rng.randrange(1000, plan.context // 4)]
     while plan.fits_together([*lengths, more := rng.randrange(1000, plan.context // 8)]):
         lengths.append(more)
-    has_head = plan.fits_mtp(max(lengths))
+    has_mtp = plan.fits_mtp(max(lengths))
     for index, length in enumerate(lengths):
         neighbours = lengths[:index] + lengths[index + 1 :]
         own = plan.beside(neighbours)
@@ -205,7 +205,7 @@ def test_whatever_fits_together_stays_in_the_working_set_and_keeps_its_drafts(se
         chunk = own.chunk_end(position, length) - position
         capacity = own.kv_capacity(position + chunk, length)
         assert chunk >= min(64 - position % 64, length - position)
-        assert own.fits_mtp(position) or not has_head
+        assert own.fits_mtp(position) or not has_mtp
         used = dims.weight_bytes + plan.queue_bytes + 128 * MiB + own.budget(position).pool_bytes
         used += own.slice_bytes(position, chunk) or chunk * (position + chunk) * dims.token_pair_bytes
         used += (capacity + sum(each + 1024 for each in neighbours)) * dims.token_bytes

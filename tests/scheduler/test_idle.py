@@ -21,7 +21,7 @@ from qmlxd.settings.settings import Settings
 from qmlxd.util.system import pressure
 from tests.engine.test_memory import MACHINES, geometry_of
 from tests.support import Local, distance, prose, user, wait_until
-from tools.scripted_model import add_head
+from tools.scripted_model import add_mtp
 
 HELLO = [user("CUE_HELLO")]
 TRUE_COSTS = [1 + num_tokens / 10 for num_tokens in STEP_SIZES]
@@ -103,7 +103,7 @@ def may_measure(monkeypatch, soon_idle):
 @pytest.fixture(scope="module")
 def with_mtp(model, tmp_path_factory):
     folder = shutil.copytree(model, tmp_path_factory.mktemp("mtp") / "model")
-    add_head(folder)
+    add_mtp(folder)
     return folder
 
 

@@ -107,7 +107,7 @@ def _source_lines(chance: random.Random) -> Iterator[str]:
         return template.format(number=chance.randrange(2, 500), **words)
 
     while True:
-        head = 'def {verb}_{noun}_{field}(source, total=0):\n    """Return the {field} of each {noun}, summed."""\n'
+        start = 'def {verb}_{noun}_{field}(source, total=0):\n    """Return the {field} of each {noun}, summed."""\n'
         body = chance.sample(_STATEMENTS, chance.randrange(2, 5))
-        function = "".join(map(fill, [head, *body, "    return total\n\n\n"]))
+        function = "".join(map(fill, [start, *body, "    return total\n\n\n"]))
         yield from function.splitlines(keepends=True)

@@ -16,9 +16,9 @@ from qmlxd.ctl.doctor.probe import NotKnownError, cannot_load, judge
 from qmlxd.engine.memory.plan import make_plan
 from qmlxd.engine.memory.sizes import ModelDims
 from qmlxd.models.downloads.preview import Preview, preview
-from qmlxd.models.heads import is_head
 from qmlxd.models.libraries import find_library
 from qmlxd.models.locate import NotDownloadedError, locate, read_json
+from qmlxd.models.mtp import is_mtp
 from qmlxd.models.ngram_table import ngram_table_bytes
 from qmlxd.models.task import task_of
 from qmlxd.settings.settings import Settings
@@ -50,7 +50,7 @@ def problems_before_pull(source: str, configured: Settings, config: str | None) 
             download = stack.enter_context(preview(source))
         except UserError:
             return []  # the download will say what is wrong with the hub or the name
-        if is_head(download.small_files):
+        if is_mtp(download.small_files):
             return []
         try:
             findings = examine(download, chosen, config)
@@ -63,7 +63,7 @@ def problems_before_pull(source: str, configured: Settings, config: str | None) 
 
 def _problems_on_disk(folder: Path, chosen: Settings, config: str | None) -> list[str]:
     """List the problems of a model whose weights are here already, so that there is no download to spare."""
-    if is_head(folder):
+    if is_mtp(folder):
         return []
     task = task_of(folder)
     try:

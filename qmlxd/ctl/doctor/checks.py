@@ -66,11 +66,11 @@ def _examine_all(status: Status | None, restore: bool) -> Iterator[Finding]:
 
     if service:
         service.apply_hub_variables(os.environ)
-    from qmlxd.ctl.doctor import head_checks, model_checks  # only now: the hub's library reads its variables once
+    from qmlxd.ctl.doctor import model_checks, mtp_checks  # only now: the hub's library reads its variables once
 
     yield from model_checks.examine(chosen, config, status, restore)
     yield from model_checks.examine_other_models(chosen, config, status)
-    yield from head_checks.examine(chosen, status)
+    yield from mtp_checks.examine(chosen, status)
 
 
 def _examine_model(name: str, restore: bool) -> Iterator[Finding]:

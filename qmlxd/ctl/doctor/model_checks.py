@@ -12,8 +12,8 @@ from qmlxd.ctl import client
 from qmlxd.ctl.doctor import Finding, before_download, fit, pooling, tool_calls
 from qmlxd.ctl.doctor.probe import NotKnownError, inspect, unless_refused
 from qmlxd.models.downloads.preview import preview
-from qmlxd.models.heads import is_head
 from qmlxd.models.locate import NotDownloadedError, locate, locate_mtp, locate_on_disk, weight_bytes
+from qmlxd.models.mtp import is_mtp
 from qmlxd.models.names import PoolingModelError
 from qmlxd.models.task import task_of
 from qmlxd.settings.settings import Settings
@@ -110,14 +110,14 @@ def examine_named(chosen: Settings, config: str | None, pulled_to: str | None, r
         except NotDownloadedError:
             with preview(model) as download:
                 room = before_download.room_for(download, "`qmlxctl pull`")
-                if is_head(download.small_files):
-                    yield _only_a_head(model)
+                if is_mtp(download.small_files):
+                    yield _not_a_model(model)
                 else:
                     yield from before_download.examine(download, chosen, config)
             yield room
             return
-        if is_head(folder):
-            yield _only_a_head(model)
+        if is_mtp(folder):
+            yield _not_a_model(model)
             return
         if (task := task_of(folder)) != "generate":
             yield pooling.verdict(folder, task, model, weight_bytes(folder))
@@ -136,7 +136,7 @@ def examine_named(chosen: Settings, config: str | None, pulled_to: str | None, r
     yield from _restore(located, config, None, restore)
 
 
-def _only_a_head(name: str) -> Finding:
+def _not_a_model(name: str) -> Finding:
     return Finding("model", "skip", f"{name} is a prediction head, and not a model", "Check the model that it is for.")
 
 

@@ -17,8 +17,8 @@ from qmlxd.models.downloads import hub
 from qmlxd.models.downloads.download import Download
 from qmlxd.models.downloads.preview import spelled_as_at_hub
 from qmlxd.models.downloads.pulled import BeingPulledError
-from qmlxd.models.heads import is_head, missing_head, published_head
 from qmlxd.models.locate import is_hub_name, locate
+from qmlxd.models.mtp import is_mtp, missing_mtp, published_mtp
 from qmlxd.models.names import match_name
 from qmlxd.models.task import task_of
 from qmlxd.settings.settings import Settings
@@ -34,29 +34,29 @@ def pull(setup: Setup, typed: str, force: bool) -> Json:
         name = match_name(name, hub.cached_names()) or spelled_as_at_hub(name)
         chosen = replace(chosen, model=name)
     model = chosen.model
-    is_named_head = model in (setup.settings.mtp_model, published_head(model))
-    if not (force or is_named_head):
+    is_named_mtp = model in (setup.settings.mtp_model, published_mtp(model))
+    if not (force or is_named_mtp):
         for problem in problems_before_pull(model, setup.settings, setup.config):
             warn(problem)
-    folder = _download(setup, model, is_named_head)
-    head = is_named_head or is_head(folder)
-    task = None if head else task_of(folder)
-    lacking = _pull_or_name_head(setup, chosen, folder) if task == "generate" else None
+    folder = _download(setup, model, is_named_mtp)
+    is_module = is_named_mtp or is_mtp(folder)
+    task = None if is_module else task_of(folder)
+    lacking = _pull_or_name_mtp(setup, chosen, folder) if task == "generate" else None
     needs_the_cluster = task == "generate" and (setup.status or setup.settings).cluster
-    is_served_by_name = is_hub_name(model) and not head and not needs_the_cluster
+    is_served_by_name = is_hub_name(model) and not is_module and not needs_the_cluster
     return {
         "name": name,
         "model": model,
         "folder": str(folder),
         "configured": model in configured | running or is_served_by_name,  # that is, a request can name it
-        "is_head": head,
+        "is_head": is_module,
         "missing_head": lacking,
         "task": task,
         "running": _tell_the_daemon(name),
     }
 
 
-def _download(setup: Setup, model: str, is_named_head: bool) -> Path:
+def _download(setup: Setup, model: str, is_named_mtp: bool) -> Path:
     """Fetch a hub model, and record each file that is made. A folder is only checked: it stays the user's."""
     if not is_hub_name(model):
         return locate(model)
@@ -70,20 +70,20 @@ def _download(setup: Setup, model: str, is_named_head: bool) -> Path:
         with watching(lambda: download.latest):
             folder = download.pull(model, record.add_files)
         record.model.name = model
-        record.set_folder(folder, is_named_head or is_head(folder))
+        record.set_folder(folder, is_named_mtp or is_mtp(folder))
     return folder
 
 
-def _pull_or_name_head(setup: Setup, chosen: Settings, folder: Path) -> str | None:
+def _pull_or_name_mtp(setup: Setup, chosen: Settings, folder: Path) -> str | None:
     """Download the default model's prediction head. Returns the published head that a model still lacks."""
-    head = missing_head(chosen.model, folder) if chosen.looks_for_mtp else None
-    if not (head and chosen.downloads_mtp):
-        return head
+    mtp_name = missing_mtp(chosen.model, folder) if chosen.looks_for_mtp else None
+    if not (mtp_name and chosen.downloads_mtp):
+        return mtp_name
     try:
-        _download(setup, head, is_named_head=True)
+        _download(setup, mtp_name, is_named_mtp=True)
     except UserError as error:
         warn(str(error))
-        return head
+        return mtp_name
     return None
 
 

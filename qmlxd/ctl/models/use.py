@@ -12,9 +12,9 @@ from qmlxd.ctl import client
 from qmlxd.ctl.launchd import installed, outdated
 from qmlxd.ctl.models import config_file
 from qmlxd.ctl.models.setup import Setup
-from qmlxd.models.heads import is_head
 from qmlxd.models.libraries import find_library
 from qmlxd.models.locate import NotDownloadedError, is_hub_name, locate_on_disk, read_json
+from qmlxd.models.mtp import is_mtp
 from qmlxd.models.names import PoolingModelError
 from qmlxd.models.task import task_of
 from qmlxd.settings.settings import Settings
@@ -75,7 +75,7 @@ def _require_chat_model(name: str, chosen: Settings, known_folder: str | None) -
         folder = locate_on_disk(chosen.model, known_folder)
     except NotDownloadedError as error:
         raise UserError(f"{name} is not downloaded; first run: qmlxctl pull {shlex.quote(name)}") from error
-    if is_head(folder):
+    if is_mtp(folder):
         raise UserError(f"{name} is a prediction head, and not a model")
     if (task := task_of(folder)) != "generate":
         raise PoolingModelError(name, task)

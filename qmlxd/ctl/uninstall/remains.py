@@ -99,8 +99,8 @@ class Remains:
 
     def describe_kept(self) -> Iterator[str]:
         """Yield a line for the config, a cache that is no longer set, and each model on this disk."""
-        from qmlxd.models.heads import published_head  # these import the hub's library
         from qmlxd.models.locate import is_hub_name
+        from qmlxd.models.mtp import published_mtp  # these import the hub's library
 
         if self._config and self._config.exists():
             yield f"the config, {self._config}"
@@ -108,7 +108,7 @@ class Remains:
         pulled = {model.name: model for model in self._pulled.read().models}
         named = [*pulled, *self._model_names()]
         seen = set()
-        for name in dict.fromkeys([*named, *filter(None, map(published_head, named))]):
+        for name in dict.fromkeys([*named, *filter(None, map(published_mtp, named))]):
             record = pulled.get(name)
             place = _place_of(name, record.folder if record else None)
             if not place or place.resolve() in seen:

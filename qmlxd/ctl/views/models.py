@@ -98,8 +98,8 @@ def pulled(report: Json) -> RenderableType:
             lines.append(plain(f"To make it the default, run: qmlxctl use {shlex.quote(report['name'])}"))
         else:
             lines.append(plain(f"It is {TASK_WORDS[report['task']]}."))
-    if head := report["missing_head"]:
-        lines.append(plain(f"It has no prediction head, and decodes faster with one. Run: qmlxctl pull {head}"))
+    if mtp_name := report["missing_head"]:
+        lines.append(plain(f"It has no prediction head, and decodes faster with one. Run: qmlxctl pull {mtp_name}"))
     return Text("\n").join(lines)
 
 

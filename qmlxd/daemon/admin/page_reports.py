@@ -31,7 +31,7 @@ class PageReports:
         return own | {"why": self.queries.why, "stats": self.queries.stats}
 
     def status(self) -> Json:
-        """Report the status, with the head of its queue, and each listed request's opening by its id."""
+        """Report the status, with the front of its queue, and each listed request's opening by its id."""
         status = self.daemon_status()
         queue = status.queue[:MAX_QUEUED]
         ids = {request.id for request in status.running_requests + queue}

@@ -23,13 +23,13 @@ class MTPCache:
 
     def __init__(self, loader: MTPLoader) -> None:
         self._loader = loader
-        self._head = loader.head
+        self._architecture = loader.architecture
         self._images: Sequence[ImageSpan] = ()
         self._clear()
 
     def _clear(self) -> None:
         self.max_tokens = 0
-        self.kv = self._head.make_cache()
+        self.kv = self._architecture.make_cache()
         self._position = 0  # of the next entry
         self._hidden: list[mx.array] = []  # from that position on
         self._tokens: list[mx.array] = []  # the one after each hidden state but the last
@@ -88,8 +88,8 @@ class MTPCache:
         tokens = mx.array([token], mx.uint32)
         drafted = []
         for ahead in range(depth):
-            inputs = MTPInput(self._head.embed(tokens), hidden, self._position + ahead, self._images)
-            logits, hidden = self._head.forward(module, inputs, self.kv)
+            inputs = MTPInput(self._architecture.embed(tokens), hidden, self._position + ahead, self._images)
+            logits, hidden = self._architecture.forward(module, inputs, self.kv)
             tokens = sampler.sample_draft(logits, ahead).reshape(1)
             mx.async_eval(tokens)  # the device works on it while the next graph is made
             drafted.append(tokens)
@@ -111,9 +111,9 @@ class MTPCache:
         num_new = self._num_pending - 1
         hidden = mx.concatenate(self._hidden, axis=1)
         if embeddings is None:
-            embeddings = self._head.embed(mx.concatenate(self._tokens))
+            embeddings = self._architecture.embed(mx.concatenate(self._tokens))
         self._reserve(num_new)
-        self._head.forward(module, MTPInput(embeddings, hidden[:, :-1], self._position, self._images), self.kv)
+        self._architecture.forward(module, MTPInput(embeddings, hidden[:, :-1], self._position, self._images), self.kv)
         self._position += num_new
         self._hidden = [mx.contiguous(hidden[:, -1:])]  # a slice would keep a whole chunk alive
         self._tokens = []
@@ -129,7 +129,7 @@ class MTPCache:
         kv = self.kv
         if kv.offset + num_new > self.max_tokens:
             num_kept = self.max_tokens - max(num_new, self.max_tokens // 4)
-            self._head.drop_oldest(kv, kv.offset - num_kept)
+            self._architecture.drop_oldest(kv, kv.offset - num_kept)
         num_free = min(num_new + GROWTH_TOKENS, self.max_tokens - kv.offset)
         padding = [(0, 0), (0, 0), (0, num_free), (0, 0)]
         kv.keys = mx.pad(kv.keys[:, :, : kv.offset], padding)

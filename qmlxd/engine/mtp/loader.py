@@ -14,11 +14,11 @@ import structlog
 from qmlxd.core.errors import UserError, one_line
 from qmlxd.core.units import format_bytes
 from qmlxd.engine import device
-from qmlxd.engine.architecture import Architecture, MTPHead
+from qmlxd.engine.architecture import Architecture, MTPArchitecture
 from qmlxd.engine.loading.weights import Weights, WeightsError, parameter_bytes, parameters
 from qmlxd.engine.memory.plan import MIN_MTP_TOKENS
-from qmlxd.models.heads import locate_published_head
 from qmlxd.models.locate import locate_mtp, mtp_files, read_json
+from qmlxd.models.mtp import locate_published_mtp
 from qmlxd.settings.settings import Settings
 
 log = structlog.get_logger()
@@ -32,16 +32,16 @@ class NoMTPWeightsError(WeightsError):
 class MTPLoader:
     """Loads a model's MTP module on demand, and offloads it when a long conversation needs the memory."""
 
-    def __init__(self, source: Path, head: MTPHead, dtype: mx.Dtype) -> None:
+    def __init__(self, source: Path, architecture: MTPArchitecture, dtype: mx.Dtype) -> None:
         """Check the weights' shapes, and leave them on disk. `dtype` is the model's. Raises WeightsError."""
-        self.head = head
+        self.architecture = architecture
         self.hidden_dtype = dtype
         self._source = source
         self._dtype = dtype if device.on_gpu() else mx.float32  # BLAS has no half precision
         self._module: Any = None
         self._is_lost = False
         self._has_logged_offload = False
-        self.token_bytes = head.kv_width * self._dtype.size
+        self.token_bytes = architecture.kv_width * self._dtype.size
         self.nbytes = MIN_MTP_TOKENS * self.token_bytes + parameter_bytes(self._open())
 
     def load(self) -> Any:
@@ -80,12 +80,12 @@ class MTPLoader:
         if not weights:
             raise NoMTPWeightsError("is not there: no file holds `mtp.*` weights")
         self._check_vocabulary()
-        return self.head.build(weights, self._dtype)
+        return self.architecture.build(weights, self._dtype)
 
     def _check_vocabulary(self) -> None:
         """Compare vocabulary sizes by the config, since the module has no tensor of that size."""
         config = read_json(self._source / "config.json")
-        expected = self.head.vocab_size
+        expected = self.architecture.vocab_size
         size = (config.get("text_config") or config).get("vocab_size", expected)
         if size != expected:
             reason = f"it is for a vocabulary of {size!r:.20}, and the model has {expected}"
@@ -102,22 +102,22 @@ def find_mtp(
     """
     if settings.speculation != "auto":
         return None
-    head = architecture.mtp_head()
+    mtp_architecture = architecture.mtp_architecture()
     if settings.mtp_model:
-        if head is None:
+        if mtp_architecture is None:
             raise UserError(f"the prediction head {settings.mtp_model} cannot be used: this architecture takes none")
         try:
-            return MTPLoader(locate_mtp(settings.mtp_model, download=False), head, dtype)
+            return MTPLoader(locate_mtp(settings.mtp_model, download=False), mtp_architecture, dtype)
         except WeightsError as error:
             raise UserError(f"the prediction head {settings.mtp_model} {error}") from error
-    if head is None:
+    if mtp_architecture is None:
         return None
     sources = {"in the model's folder": folder}
-    if settings.looks_for_mtp and (published := locate_published_head(settings.model)):
+    if settings.looks_for_mtp and (published := locate_published_mtp(settings.model)):
         sources[f"in {published}"] = published
     for where, source in sources.items():
         try:
-            return MTPLoader(source, head, dtype)
+            return MTPLoader(source, mtp_architecture, dtype)
         except NoMTPWeightsError:
             continue
         except WeightsError as error:

@@ -58,10 +58,10 @@ class Qwen3:
         if "score.weight" in weights:
             return _row(_load_matrix(weights, "score", 1, hidden_size), 0)
         is_tied = self._model.args.tie_word_embeddings
-        head = self._model.embed_tokens if is_tied else _load_matrix(weights, "lm_head", vocab_size, hidden_size)
+        lm_head = self._model.embed_tokens if is_tied else _load_matrix(weights, "lm_head", vocab_size, hidden_size)
         tokens = config.logit_score or LogitScore(single_token(tokenizer, "yes"), single_token(tokenizer, "no"))
-        yes = _row(head, tokens.true_token_id)
-        return yes if tokens.false_token_id is None else yes - _row(head, tokens.false_token_id)
+        yes = _row(lm_head, tokens.true_token_id)
+        return yes if tokens.false_token_id is None else yes - _row(lm_head, tokens.false_token_id)
 
 
 def _load_matrix(weights: Weights, name: str, num_rows: int, num_columns: int) -> Any:

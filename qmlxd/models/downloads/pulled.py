@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import msgspec
 import xxhash
-from msgspec import Struct
+from msgspec import Struct, field
 
 from qmlxd.core.errors import UserError
 
@@ -21,12 +21,12 @@ from qmlxd.core.errors import UserError
 class PulledModel(Struct):
     name: str  # at the hub
     folder: str | None = None  # its snapshot, from the end of a pull until `rm` begins
-    is_head: bool = False
+    is_mtp: bool = field(default=False, name="is_head")
     files: list[str] = []  # that a pull has made, or was about to; not those that were there already
 
     @property
     def is_served(self) -> bool:
-        return self.folder is not None and not self.is_head
+        return self.folder is not None and not self.is_mtp
 
     def is_served_beside_cluster(self) -> bool:
         """Whether it embeds or reranks: a cluster swaps in no other model that generates. This reads its files."""
@@ -95,9 +95,9 @@ class RecordEditor:
             self.model.files = sorted({*self.model.files, *(str(file.absolute()) for file in files)})
             self._write()
 
-    def set_folder(self, folder: Path | None, is_head: bool = False) -> None:
+    def set_folder(self, folder: Path | None, is_mtp: bool = False) -> None:
         self.model.folder = str(folder.absolute()) if folder else None
-        self.model.is_head = is_head
+        self.model.is_mtp = is_mtp
         self._write()
 
     def delete(self) -> None:

@@ -18,7 +18,7 @@ from qmlxd.core.documents import BadDocumentError, DocumentPart
 from qmlxd.core.units import MiB
 from qmlxd.prompt.files.limits import MAX_BYTES, MAX_CHARACTERS, TOO_MUCH_TEXT
 
-_HEAD = 4096  # bytes or characters, from which a file's kind is told
+_SNIFF_LENGTH = 4096  # bytes or characters, from which a file's kind is told
 _MAX_ENCODED_RATIO = 1.5  # more than base64 in lines takes
 _PDF_HEADER = b"%PDF-"
 _MAX_PDF_HEADER_OFFSET = 1024  # as PDF viewers allow
@@ -58,9 +58,9 @@ def bytes_of(source: str) -> bytes:
     if data_url:
         payload = unquote_to_bytes(source[data_url.end() :])
         data = _from_base64(payload) if "base64" in data_url[1].lower() else payload
-    elif len(source) < _HEAD and _URL_OR_PATH.fullmatch(source):
+    elif len(source) < _SNIFF_LENGTH and _URL_OR_PATH.fullmatch(source):
         raise BadDocumentError("it is a URL or a path, which the server does not open; send its data")
-    elif " " in source[:_HEAD].strip() or not _BASE64.match(source[:_HEAD]):
+    elif " " in source[:_SNIFF_LENGTH].strip() or not _BASE64.match(source[:_SNIFF_LENGTH]):
         data = source.encode()
     else:
         data = _from_base64(source.encode())
@@ -88,7 +88,7 @@ def is_pdf(data: bytes, part: DocumentPart) -> bool:
         return True
     before, header, _ = data[: _MAX_PDF_HEADER_OFFSET + len(_PDF_HEADER)].partition(_PDF_HEADER)
     is_first = not before.removeprefix(codecs.BOM_UTF8).strip()
-    ends_as_one = data[-_HEAD:].rstrip().endswith(b"%%EOF")
+    ends_as_one = data[-_SNIFF_LENGTH:].rstrip().endswith(b"%%EOF")
     return bool(header) and (is_first or ends_as_one or "pdf" in part.media_type)
 
 

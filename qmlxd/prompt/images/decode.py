@@ -113,10 +113,10 @@ def _open(data: bytes) -> Image.Image:
 
 def _bytes_of(source: str) -> bytes:
     """Decode a data URL, or base64 alone."""
-    head = source[:_PREFIX_CHARACTERS].lstrip()
-    if not head:
+    prefix = source[:_PREFIX_CHARACTERS].lstrip()
+    if not prefix:
         raise BadImageError("the request does not hold its data")
-    if not head.lower().startswith("data:") and _URL_OR_PATH.search(head):
+    if not prefix.lower().startswith("data:") and _URL_OR_PATH.search(prefix):
         raise BadImageError("it is a URL or a path, which the server does not open; send its data")
     _, _, payload = source.rpartition(",")
     try:

@@ -144,7 +144,7 @@ class RecordFile:
 
         summed = header[_SUMMED_FROM - _LENGTH_BYTES :] + tokens
         if xxhash.xxh3_64_hexdigest(summed) != metadata.head_xxh3:
-            raise CorruptError("the head's checksum differs")
+            raise CorruptError("the header's checksum differs")
         if metadata.format != FORMAT:
             raise CorruptError(f"format {metadata.format}")
         if data_at + _data_size(header) != self.size:

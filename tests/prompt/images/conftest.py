@@ -8,7 +8,7 @@ from tools import random_vision_model, scripted_model
 def model(tmp_path_factory):
     """The scripted model, with a prediction head and a tower of several blocks."""
     folder = scripted.build(tmp_path_factory.mktemp("seeing"))
-    scripted_model.add_head(folder)
+    scripted_model.add_mtp(folder)
     scripted_model.add_tower(folder, depth=3)
     return folder
 

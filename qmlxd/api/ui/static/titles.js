@@ -1,7 +1,7 @@
 // Names a conversation so that it can be told from those that open alike.
 
 const ALIKE_CHARACTERS = 28; // a narrow row shows little more
-const HEAD_CHARACTERS = 16;
+const PREFIX_CHARACTERS = 16;
 const WHOLE_NAME_CHARACTERS = 22;
 const TAIL_CHARACTERS = 8;
 const words = new Intl.Segmenter(undefined, { granularity: "word" });
@@ -12,9 +12,9 @@ export function titleAmong(opening, openings) {
   const shared = Math.max(0, ...others.map((other) => sharedLength(opening, other)));
   if (shared < ALIKE_CHARACTERS || shared === opening.length) return opening;
   const segments = words.segment(opening);
-  const head = opening.slice(0, segments.containing(HEAD_CHARACTERS).index).trimEnd();
+  const prefix = opening.slice(0, segments.containing(PREFIX_CHARACTERS).index).trimEnd();
   const rest = opening.slice(segments.containing(shared - TAIL_CHARACTERS).index).trimStart();
-  return `${head} \u2026 ${rest}`;
+  return `${prefix} \u2026 ${rest}`;
 }
 
 // A session's name, or of a long one as much of its end as no other has. UUIDs of one day often begin alike.

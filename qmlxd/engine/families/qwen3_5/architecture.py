@@ -10,12 +10,12 @@ from mlx_lm.models import qwen3_5, qwen3_next
 
 from qmlxd.core.request import Json
 from qmlxd.engine import device
-from qmlxd.engine.architecture import Architecture, ForwardInput, ForwardOutput, ImageEncoder, Mask, MTPHead
+from qmlxd.engine.architecture import Architecture, ForwardInput, ForwardOutput, ImageEncoder, Mask, MTPArchitecture
 from qmlxd.engine.families.qwen3_5.gated_delta import RollbackTape
 from qmlxd.engine.families.qwen3_5.images.encoder import open_vision_encoder
 from qmlxd.engine.families.qwen3_5.layers import QwenLayers
 from qmlxd.engine.families.qwen3_5.model import shard_qwen3_5
-from qmlxd.engine.families.qwen3_5.mtp import Qwen35MTPHead
+from qmlxd.engine.families.qwen3_5.mtp import Qwen35MTPArchitecture
 from qmlxd.engine.families.qwen3_5.packed import Pack
 from qmlxd.engine.families.qwen3_5.prefill import activation_width, bounded_prefill
 from qmlxd.engine.overrides import LayerOverride, overridden
@@ -98,8 +98,8 @@ class Qwen35Architecture(Qwen3NextArchitecture):
     def shard(self, group: mx.distributed.Group) -> None:
         shard_qwen3_5(self.model, group)
 
-    def mtp_head(self) -> MTPHead:
-        return Qwen35MTPHead(self.model.language_model)
+    def mtp_architecture(self) -> MTPArchitecture:
+        return Qwen35MTPArchitecture(self.model.language_model)
 
     def open_image_encoder(self, folder: Path, settings: Settings, dtype: mx.Dtype) -> ImageEncoder | str:
         return open_vision_encoder(folder, settings, self.config, self.model.language_model.args.hidden_size, dtype)

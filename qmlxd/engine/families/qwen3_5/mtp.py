@@ -41,8 +41,8 @@ class MTPModule(Module):
         return output.astype(hidden.dtype)
 
 
-class Qwen35MTPHead:
-    """Implements `MTPHead` for a Qwen3.5 language model."""
+class Qwen35MTPArchitecture:
+    """Implements `MTPArchitecture` for a Qwen3.5 language model."""
 
     def __init__(self, language_model: Any) -> None:
         args = language_model.args

@@ -15,7 +15,7 @@ from mlx_vlm.models.qwen4_exp.language import Qwen4ExpRMSNorm
 from qmlxd.core.request import Json
 from qmlxd.core.tokens import IMAGE
 from qmlxd.engine import device
-from qmlxd.engine.architecture import ForwardInput, ForwardOutput, ImageEncoder, Mask, MTPHead
+from qmlxd.engine.architecture import ForwardInput, ForwardOutput, ImageEncoder, Mask, MTPArchitecture
 from qmlxd.engine.families.qwen3_5 import mrope
 from qmlxd.engine.families.qwen3_5.images.encoder import open_vision_encoder
 from qmlxd.engine.families.qwen4.indexer import bound_indexers
@@ -96,12 +96,12 @@ class Qwen4Architecture(VlmArchitecture):
         block_keys = keys[:, :1, :: args.indexer_compress_ratio, : args.indexer_head_dim].astype(mx.float32)
         return mx.argpartition((index_queries @ block_keys.swapaxes(2, 3)).sum(axis=1), kth=0)
 
-    def mtp_head(self) -> MTPHead | None:
+    def mtp_architecture(self) -> MTPArchitecture | None:
         if not getattr(self.model.args, "num_experts", 0):  # mlx-vlm has no module for the dense model
             return None
-        from qmlxd.engine.families.qwen4.mtp import Qwen4MTPHead
+        from qmlxd.engine.families.qwen4.mtp import Qwen4MTPArchitecture
 
-        return Qwen4MTPHead(self.model)
+        return Qwen4MTPArchitecture(self.model)
 
     def open_image_encoder(self, folder: Path, settings: Settings, dtype: mx.Dtype) -> ImageEncoder | str:
         return open_vision_encoder(folder, settings, self.config, self.model.args.hidden_size, dtype)

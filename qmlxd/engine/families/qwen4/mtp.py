@@ -20,8 +20,8 @@ from qmlxd.engine.families.qwen4.indexer import bound_indexers
 from qmlxd.engine.loading.weights import Weights, load_weights
 
 
-class Qwen4MTPHead:
-    """Implements `MTPHead` for a language model with experts."""
+class Qwen4MTPArchitecture:
+    """Implements `MTPArchitecture` for a language model with experts."""
 
     def __init__(self, language_model: Any) -> None:
         args = language_model.args

@@ -5,12 +5,12 @@ import shutil
 import mlx.core as mx
 import pytest
 
-from qmlxd.models.heads import missing_head, published_head
+from qmlxd.models.mtp import missing_mtp, published_mtp
 from qmlxd.settings.settings import MAC_DEFAULT_MODEL
 from tests.support import Local, ask, prose, report, user
 from tests.support.stand_ins import Account, Hub
 from tools.process import Daemon
-from tools.scripted_model import add_head
+from tools.scripted_model import add_mtp
 
 DEFAULT_HEAD = "mlx-community/Qwen3.5-4B-MTP-4bit"
 LARGE = "mlx-community/Qwen3.8-27B-8bit"
@@ -21,7 +21,7 @@ LARGE_HEAD = "mlx-community/Qwen3.8-27B-MTP-4bit"
 def head(model, tmp_path_factory):
     """As it is published: in a repository of its own, with no prefix to its names."""
     scratch = shutil.copytree(model, tmp_path_factory.mktemp("with-head") / "model")
-    add_head(scratch)
+    add_mtp(scratch)
     folder = tmp_path_factory.mktemp("head")
     weights = {name.removeprefix("mtp."): array for name, array in mx.load(str(scratch / "mtp.safetensors")).items()}
     mx.save_safetensors(str(folder / "model.safetensors"), weights)
@@ -48,17 +48,17 @@ def hub(model):
     ],
 )
 def test_a_head_is_matched_by_the_model_s_version_and_size(name, expected):
-    assert published_head(name) == expected
+    assert published_mtp(name) == expected
 
 
 def test_a_model_that_holds_a_head_misses_none(model, tmp_path):
     folder = shutil.copytree(model, tmp_path / "model")
     (folder / "mtp.safetensors").write_bytes(b"damaged")
-    assert missing_head(LARGE, folder) == LARGE_HEAD
-    add_head(folder)
-    assert missing_head(LARGE, folder) is None
+    assert missing_mtp(LARGE, folder) == LARGE_HEAD
+    add_mtp(folder)
+    assert missing_mtp(LARGE, folder) is None
     (folder / "mtp.safetensors").rename(folder / "model-2.safetensors")
-    assert missing_head(LARGE, folder) is None
+    assert missing_mtp(LARGE, folder) is None
 
 
 def test_the_default_model_serves_without_its_head_and_stays_warm_once_that_comes(hub, head, tmp_path):

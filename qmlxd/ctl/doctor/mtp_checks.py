@@ -7,8 +7,8 @@ from msgspec.structs import replace
 from qmlxd.core.errors import UserError
 from qmlxd.core.monitoring.status import Status
 from qmlxd.ctl.doctor import Finding
-from qmlxd.models.heads import missing_head
 from qmlxd.models.locate import locate
+from qmlxd.models.mtp import missing_mtp
 from qmlxd.settings.settings import Settings
 
 
@@ -18,27 +18,27 @@ def examine(chosen: Settings, status: Status | None) -> Iterator[Finding]:
     if status:
         if status.cluster:
             return
-        has_head = bool(status.memory and status.memory.head_bytes)
-        served = [each for each in status.models if not (has_head and each.state == "loaded")]
+        has_mtp = bool(status.memory and status.memory.head_bytes)
+        served = [each for each in status.models if not (has_mtp and each.state == "loaded")]
         by_name = {each.name: replace(by_name.get(each.name, chosen), model=each.model) for each in served}
     default = next((each.name for each in status.models if each.default), None) if status else chosen.model_name
     seen = set()
     for name, settings in by_name.items():
-        if settings.model not in seen and settings.looks_for_mtp and (head := _missing_head(settings.model)):
-            detail = f"{settings.model} decodes faster with its prediction head, {head}, which is not downloaded"
+        if settings.model not in seen and settings.looks_for_mtp and (mtp_name := _missing_mtp(settings.model)):
+            detail = f"{settings.model} decodes faster with its prediction head, {mtp_name}, which is not downloaded"
             check = "head" if name == default else f"head {name}"
-            yield Finding(check, "skip", detail, _advice(head, settings.downloads_mtp and name == default))
+            yield Finding(check, "skip", detail, _advice(mtp_name, settings.downloads_mtp and name == default))
         seen.add(settings.model)
 
 
-def _missing_head(model: str) -> str | None:
+def _missing_mtp(model: str) -> str | None:
     try:
         folder = locate(model, download=False)
     except UserError:  # the model's own check says why
         folder = None
-    return missing_head(model, folder)
+    return missing_mtp(model, folder)
 
 
-def _advice(head: str, is_automatic: bool) -> str:
-    pull = f"qmlxctl pull {head}"
+def _advice(mtp_name: str, is_automatic: bool) -> str:
+    pull = f"qmlxctl pull {mtp_name}"
     return f"The next start downloads it, or run: {pull}" if is_automatic else f"Run `{pull}`, and restart the daemon."

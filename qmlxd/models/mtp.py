@@ -11,41 +11,41 @@ from qmlxd.core.errors import UserError
 from qmlxd.models.locate import has_vocabulary, locate_mtp, mtp_files, read_json
 
 _MODELS = ("Qwen3.5-4B", "Qwen3.5-9B", "Qwen3.6-27B", "Qwen3.6-35B-A3B", "Qwen3.8-27B")
-_HEADS = {model.lower(): f"mlx-community/{model}-MTP-4bit" for model in _MODELS}
-_MODEL_NAME = re.compile("|".join(map(re.escape, _HEADS)))
+_PUBLISHED = {model.lower(): f"mlx-community/{model}-MTP-4bit" for model in _MODELS}
+_MODEL_NAME = re.compile("|".join(map(re.escape, _PUBLISHED)))
 _MAX_HEADER_BYTES = 100_000_000  # as in the safetensors library
 
 
-def published_head(model: str) -> str | None:
-    """Name the head that is published for a hub model or a folder, if one is known."""
+def published_mtp(model: str) -> str | None:
+    """Name the MTP module that is published for a hub model or a folder, if one is known."""
     found = _MODEL_NAME.findall(model.lower())
-    return _HEADS[found[-1]] if found else None
+    return _PUBLISHED[found[-1]] if found else None
 
 
-def locate_published_head(model: str) -> Path | None:
-    """Return the folder of a model's published head, if it is on this disk."""
-    head = published_head(model)
+def locate_published_mtp(model: str) -> Path | None:
+    """Return the folder of a model's published MTP module, if it is on this disk."""
+    mtp_name = published_mtp(model)
     try:
-        return locate_mtp(head, download=False) if head else None
+        return locate_mtp(mtp_name, download=False) if mtp_name else None
     except UserError:
         return None
 
 
-def missing_head(model: str, folder: Path | None) -> str | None:
-    """Name the head to download for a model that has none. `folder` is the model's, once that is on this disk."""
-    head = published_head(model)
-    if not head or locate_published_head(model) or (folder and _holds_a_head(folder)):
+def missing_mtp(model: str, folder: Path | None) -> str | None:
+    """Name the MTP module to download for a model that has none. `folder` is the model's, if it is on this disk."""
+    mtp_name = published_mtp(model)
+    if not mtp_name or locate_published_mtp(model) or (folder and _holds_mtp(folder)):
         return None
-    return head
+    return mtp_name
 
 
-def is_head(folder: Path) -> bool:
-    """Recognise a head, which is pulled like a model. One that names no architecture has no tokenizer."""
+def is_mtp(folder: Path) -> bool:
+    """Recognise an MTP module, which is pulled like a model. One that names no architecture has no tokenizer."""
     model_type = read_json(folder / "config.json").get("model_type")
     return str(model_type).endswith("_mtp") if model_type else not has_vocabulary(folder)
 
 
-def _holds_a_head(folder: Path) -> bool:
+def _holds_mtp(folder: Path) -> bool:
     files = (file for group in mtp_files(folder) for file in group)
     return any(name.endswith("pre_fc_norm_hidden.weight") for file in files for name in _tensor_names(file))
 
