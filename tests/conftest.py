@@ -12,8 +12,9 @@ from hypothesis import HealthCheck, settings
 from structlog.dev import ConsoleRenderer, plain_traceback
 from structlog.processors import add_log_level
 
-from tests.support import Local, data_files, forking, loading, scripted
+from tests.support import Local, data_files, loading, scripted
 from tests.support.holding import HOLDABLE
+from tests.support.processes import forking
 from tools import scripted_model
 from tools.process import Daemon
 

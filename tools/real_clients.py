@@ -43,9 +43,9 @@ from PIL import Image
 from tokenizers import Tokenizer
 
 from qmlxd.store.disk.record import RecordFile
-from tools.pdfs import pdf
 from tools.process import wait_until
 from tools.scripted_model import TEMPLATE, Scripts, add_tower, build
+from tools.synthetic.pdfs import pdf
 
 ROOT = Path(__file__).resolve().parent.parent
 UNSHARE = ["unshare", "--map-root-user", "--net", "--pid", "--mount-proc", "--kill-child"]

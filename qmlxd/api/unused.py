@@ -15,7 +15,7 @@ log = structlog.get_logger()
 MAX_NAMES = 256  # of each kind
 _NAME = re.compile(r"[\w.-]{1,80}", re.ASCII)
 
-# Top-level fields that cannot change an answer. `tools/sdk_fields.py` lists the nested ones.
+# Top-level fields that cannot change an answer. `tools/checks/sdk_fields.py` lists the nested ones.
 HARMLESS = frozenset(
     {
         # Who asks, and how it is billed or routed.

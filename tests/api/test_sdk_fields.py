@@ -6,7 +6,7 @@ from typing_extensions import TypedDict
 
 from qmlxd.api.openai import chat
 from qmlxd.api.openai.chat import Chat
-from tools import sdk_fields
+from tools.checks import sdk_fields
 
 
 def test_every_field_is_honoured_refused_or_listed(capsys):

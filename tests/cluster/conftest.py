@@ -1,6 +1,6 @@
 import pytest
 
-from tools import random_vision_model
+from tools.synthetic import random_vision_model
 
 
 @pytest.fixture(scope="session")

@@ -17,10 +17,11 @@ from qmlxd.models import libraries
 from qmlxd.models.downloads.download import Download
 from qmlxd.models.locate import locate
 from qmlxd.settings.settings import Settings
-from tests.support import parrots, published_configs
-from tests.support.stand_ins import Account, Hub, script
-from tools import family_models
+from tests.support.engine import published_configs
+from tests.support.processes.stand_ins import Account, Hub, script
+from tests.support.replies import parrots
 from tools.process import BIN
+from tools.synthetic import family_models
 
 NAME = "somebody/some-model"
 CHOSEN = Settings(model=NAME)
@@ -168,7 +169,7 @@ def test_a_config_is_read_as_the_real_load_reads_it(hub):
 
 
 def test_quantised_experts_are_sized_though_their_model_evaluates_as_it_is_traced(hub):
-    vlm_models = pytest.importorskip("tools.vlm_models")
+    vlm_models = pytest.importorskip("tools.synthetic.vlm_models")
     config = vlm_models.QWEN4 | vlm_models.EXPERTS | published_configs.QUANTISED | {"full_attention_interval": 2}
     change(hub, {"config.json": config | {"model_type": "qwen3_5_moe_text"}})
     assert findings()["model"].status == "ok"
@@ -184,7 +185,7 @@ def test_a_model_that_only_an_imitation_of_its_loader_fails_on_is_not_known(hub)
 
 
 def test_a_window_that_the_daemon_would_refuse_fails_doctor_and_does_not_stop_pull(hub):
-    vlm_models = pytest.importorskip("tools.vlm_models")
+    vlm_models = pytest.importorskip("tools.synthetic.vlm_models")
     text_config = vlm_models.FAMILIES["qwen4_exp"] | {"model_type": "qwen4_exp_text"}
     change(hub, {"config.json": {"model_type": "qwen4_exp", "text_config": text_config}})
     chosen = Settings(model=NAME, attention_window=4096)

@@ -10,7 +10,7 @@ import pytest
 from qmlxd.core.monitoring.status import CacheStatus
 from qmlxd.core.units import GiB, MiB, format_bytes
 from qmlxd.ctl.doctor import checks
-from tests.support.stand_ins import Account, Hub
+from tests.support.processes.stand_ins import Account, Hub
 from tools.process import BIN, PATIENCE, free_port
 
 NAME = "somebody/some-model"

@@ -12,7 +12,7 @@ import pytest
 
 from qmlxd.ctl.agents import claude_code, configs
 from tests.support import wait_until
-from tests.support.stand_ins import Account, finish, script
+from tests.support.processes.stand_ins import Account, finish, script
 from tools.process import BIN, Daemon, free_port
 
 CLIENTS = list(configs.CLIENTS)

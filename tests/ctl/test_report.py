@@ -14,7 +14,7 @@ from qmlxd.ctl import client
 from qmlxd.ctl.report import collect, known_text
 from qmlxd.ctl.views.report import markdown
 from tests.support import ask, user, wait_until
-from tests.support.stand_ins import Account, Hub
+from tests.support.processes.stand_ins import Account, Hub
 from tools.process import BIN, Daemon
 
 NUMBER = 48174817

@@ -18,7 +18,7 @@ import pytest
 from qmlxd import __version__
 from qmlxd.ctl import client
 from tests.support import ROOT, TAIL, prose, user, wait_until
-from tests.support.stand_ins import Account, Hub
+from tests.support.processes.stand_ins import Account, Hub
 from tools.process import PATIENCE, free_port
 
 # Written by the first release for `install MODEL --port 0 --max-context 50000 --api-key sesame` under the variables

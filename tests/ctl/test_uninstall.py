@@ -14,8 +14,8 @@ from qmlxd.core.units import format_bytes
 from qmlxd.models.downloads.pulled import PulledModels
 from qmlxd.store.disk.folder import Folder
 from tests.support import wait_until
+from tests.support.processes.stand_ins import Account, finish
 from tests.support.small_store import running, save, text
-from tests.support.stand_ins import Account, finish
 from tools.process import BIN, Daemon
 
 PURGE = ("service", "uninstall", "--purge")

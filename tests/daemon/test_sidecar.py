@@ -14,8 +14,8 @@ from qmlxd.core.errors import UserError
 from qmlxd.core.units import GiB
 from tests.support import ask, prose, report, user, wait_until
 from tests.support.holding import PATCH, held_at, held_job
-from tools import family_models, pooling_models
 from tools.process import Daemon
+from tools.synthetic import family_models, pooling_models
 
 KEY = "key-that-stays-in-the-daemon"
 WORKING_SET = 4 * GiB

@@ -13,8 +13,9 @@ import pytest
 
 from tests.support import TAIL, TOOLS, Local, ask, distance, prose, user, wait_until
 from tests.support.pictures import blotched, saved, showing
-from tools import random_vision_model, scripted_model
+from tools import scripted_model
 from tools.process import Daemon
+from tools.synthetic import random_vision_model
 
 NO_METAL = pytest.mark.skipif(not mx.metal.is_available(), reason="needs the GPU of a Mac")
 VARIABLES = {"cpu": {"QMLXD_BLOCK_RECURRENCE": "off"}, "gpu": {"QMLXD_DEVICE": "gpu", "MLX_ENABLE_TF32": "0"}}

@@ -5,8 +5,8 @@ import openai
 import pytest
 
 from tests.support import ask, prose, system, user
-from tools import parrot_model, pooling_models
 from tools.process import Daemon
+from tools.synthetic import parrot_model, pooling_models
 
 KEY = "dummy-key"
 TEXTS = ["Otters hold hands.", "a", "Call open() with the path of the file."]

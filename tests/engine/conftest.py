@@ -3,7 +3,7 @@ import os
 import mlx.core as mx
 import pytest
 
-from tools import random_vision_model
+from tools.synthetic import random_vision_model
 
 
 @pytest.fixture(scope="session")

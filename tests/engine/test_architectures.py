@@ -1,4 +1,4 @@
-"""Every architecture of `tools.family_models`, and every cache class, restored from disk against a cold run."""
+"""Every architecture of `family_models`, and every cache class, restored from disk against a cold run."""
 
 import itertools
 import random
@@ -23,8 +23,8 @@ from qmlxd.store.disk.record import RecordFile
 from qmlxd.store.meta import ConversationKey
 from qmlxd.store.types import Restored, Saved
 from tests.support import Local, distance
-from tools import family_models
 from tools.process import PATIENCE
+from tools.synthetic import family_models
 
 pytestmark = pytest.mark.usefixtures("no_compiler")
 PROMPT = random.Random(0).choices(range(256), k=91)  # past every window, chunk and top-k, and in an open pool

@@ -19,9 +19,9 @@ from qmlxd.engine.families.qwen3_5.architecture import Qwen3NextArchitecture
 from qmlxd.engine.loading.fusion import fuse_experts
 from qmlxd.engine.loading.weights import parameters
 from qmlxd.settings.settings import Settings
-from tests.support.counting import counted
-from tests.support.decoding import sample_one
-from tools import family_models
+from tests.support.engine.counting import counted
+from tests.support.engine.decoding import sample_one
+from tools.synthetic import family_models
 
 PROMPT = list(range(100, 140))  # enough for mlx-lm to sort it by expert
 REPLY = [7, 8, 9, 10]

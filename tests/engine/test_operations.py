@@ -9,8 +9,8 @@ from qmlxd.core.request import Sampling
 from qmlxd.core.tokens import TokenConstraint
 from qmlxd.engine.engine import MlxEngine
 from qmlxd.settings.settings import Settings
-from tests.support.counting import counted
-from tests.support.decoding import forward_one, sample_one
+from tests.support.engine.counting import counted
+from tests.support.engine.decoding import forward_one, sample_one
 
 PROMPT = list(range(100, 120))
 NUM_DRAFT_TOKENS = 7

@@ -18,7 +18,7 @@ from qmlxd.engine.protocol import DeviceError, Sample
 from qmlxd.scheduler.cache.handle import CacheHandle
 from qmlxd.settings.settings import Settings
 from tests.engine.test_priming import add_random_head, entries
-from tests.support.packing import (
+from tests.support.engine.packing import (
     PROMPT_LENGTHS,
     Reply,
     check_packing,
@@ -28,7 +28,7 @@ from tests.support.packing import (
     packed_against_alone,
     sample_all,
 )
-from tools import family_models
+from tools.synthetic import family_models
 
 pytestmark = pytest.mark.usefixtures("no_compiler")
 EITHER_WAY = pytest.mark.parametrize("family", ["qwen3_5_moe", "llama"], ids=["our layers", "lockstep"])

@@ -17,8 +17,8 @@ from qmlxd.engine.memory.estimate import estimate_model, weight_growth
 from qmlxd.engine.memory.plan import make_plan
 from qmlxd.engine.memory.sizes import AttentionMemory
 from qmlxd.settings.settings import Settings
-from tests.support import published_configs
-from tools import family_models
+from tests.support.engine import published_configs
+from tools.synthetic import family_models
 
 pytestmark = pytest.mark.usefixtures("no_compiler")
 
@@ -180,7 +180,9 @@ def test_the_estimate_is_the_engines_and_covers_the_measured_peak(bytewise, tmp_
     if family in family_models.FAMILIES:
         folder = family_models.build(family, bytewise, tmp_path, num_attention_heads=8, **changes)
     else:
-        folder = pytest.importorskip("tools.vlm_models").build(tmp_path, family, num_attention_heads=8, **changes)
+        folder = pytest.importorskip("tools.synthetic.vlm_models").build(
+            tmp_path, family, num_attention_heads=8, **changes
+        )
     engine = MlxEngine(folder, Settings())
     engine.load()
     dims = engine.describe().plan.dims

@@ -12,7 +12,7 @@ from qmlxd.engine import device, sdpa
 from qmlxd.engine.engine import MlxEngine
 from qmlxd.engine.memory.estimate import estimate_model
 from qmlxd.settings.settings import Settings
-from tools import family_models
+from tools.synthetic import family_models
 
 pytestmark = pytest.mark.usefixtures("no_compiler")
 CHUNK = [(7 * index) % 256 for index in range(2048)]

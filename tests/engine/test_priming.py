@@ -29,7 +29,7 @@ from tests.engine.test_families import build
 from tests.engine.test_mtp import random_mtp, save, weights_of
 from tests.support import DATA, Local, prose, user, wait_until
 from tests.support.pictures import blotched, saved, showing
-from tools import random_vision_model
+from tools.synthetic import random_vision_model
 
 GREEDY = Sampling(temperature=0)
 NEEDS_DATA = pytest.mark.skipif(not DATA, reason="QMLXD_TEST_DATA does not name a folder with models/")
@@ -135,7 +135,7 @@ def test_priming_computes_keys_and_values_and_nothing_else(folder):
     loader = MlxEngine(folder, Settings())._mtp
     cache = MTPCache(loader)
     cache.limit(MIN_MTP_TOKENS)
-    cache.record(ForwardInput(None, mx.arange(9), is_prefill=True), mx.ones((1, 9, loader.head.hidden_width)))
+    cache.record(ForwardInput(None, mx.arange(9), is_prefill=True), mx.ones((1, 9, loader.architecture.hidden_width)))
     graph = io.StringIO()
     mx.export_to_dot(graph, *cache.arrays())
     assert graph.getvalue().count('"Matmul"') == 3  # fc, k_proj and v_proj

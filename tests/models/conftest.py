@@ -4,7 +4,7 @@ import shutil
 import pytest
 
 from tests.support import SLOW_TO_LOAD, scripted
-from tests.support.stand_ins import Hub
+from tests.support.processes.stand_ins import Hub
 from tools import scripted_model
 from tools.process import Daemon
 

@@ -12,7 +12,7 @@ import pytest
 
 from qmlxd.models.downloads.pulled import PulledModels
 from tests.support import ask, user, wait_until
-from tests.support.stand_ins import Account, Hub, digest_of
+from tests.support.processes.stand_ins import Account, Hub, digest_of
 from tools.process import BIN, PATIENCE, Daemon, spawn
 
 NAME = "some/where"

@@ -8,7 +8,7 @@ import pytest
 from qmlxd.models.mtp import missing_mtp, published_mtp
 from qmlxd.settings.settings import MAC_DEFAULT_MODEL
 from tests.support import Local, ask, prose, report, user
-from tests.support.stand_ins import Account, Hub
+from tests.support.processes.stand_ins import Account, Hub
 from tools.process import Daemon
 from tools.scripted_model import add_mtp
 

@@ -13,7 +13,7 @@ import pytest
 
 from qmlxd.settings.settings import DEFAULT_MODEL as FIRST
 from tests.support import ask, prose, user, wait_until
-from tests.support.stand_ins import Account, Hub, finish
+from tests.support.processes.stand_ins import Account, Hub, finish
 from tools.process import BIN, PATIENCE, free_port
 
 NAME = "Some/Other"

@@ -23,7 +23,7 @@ from qmlxd.models.names import match_name
 from qmlxd.settings.settings import DEFAULT_MODEL, Settings
 from tests.engine.test_plans import on_a_mac
 from tests.support import ROOT
-from tests.support.stand_ins import Account, Hub
+from tests.support.processes.stand_ins import Account, Hub
 
 NAME = "some/where"
 TABLES = '[models.a]  # "model = 1"\nmodel   = "a/b"\n\n[models."b.c"]\n[models.a.x]\nmodel = "a"'

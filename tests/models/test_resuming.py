@@ -16,7 +16,7 @@ from qmlxd.core.units import MiB
 from qmlxd.models.downloads.download import Download
 from qmlxd.models.locate import NotDownloadedError, locate
 from tests.support import wait_until
-from tests.support.stand_ins import HELD_AFTER, Account, Hub, HubRequest
+from tests.support.processes.stand_ins import HELD_AFTER, Account, Hub, HubRequest
 from tools.process import BIN
 
 NAME = "some/where"

@@ -15,9 +15,10 @@ from qmlxd.core.events import Done, Failed, merged
 from qmlxd.prompt.renderer import PromptRenderer
 from qmlxd.prompt.tokenizer import Tokenizer
 from qmlxd.settings.settings import Settings
-from tests.support import Local, parrots
-from tools import parrot_model
+from tests.support import Local
+from tests.support.replies import parrots
 from tools.process import PATIENCE
+from tools.synthetic import parrot_model
 
 QWEN = ["<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"]
 # As their vendors write them, with P for the prefix and S for the suffix. Then a token that ends the middle.

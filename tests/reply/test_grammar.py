@@ -18,7 +18,7 @@ from qmlxd.reply.grammar.matcher import Grammars
 from qmlxd.scheduler import grammar_process
 from tests.reply.test_reply import call
 from tests.support import ROOT, TOOLS, ask, user, wait_until
-from tools.fuzz_schemas import chain
+from tools.checks.fuzz_schemas import chain
 
 TEXT, WHOLE = {"type": "string"}, {"type": "integer"}
 WIDE = {"properties": {f"p{n}": WHOLE for n in range(1000)}, "required": [f"p{n}" for n in range(8)]}
@@ -209,7 +209,7 @@ def test_a_response_schema_that_is_wrong_is_refused_with_the_reason(judge, schem
 
 
 def test_no_fuzzed_schema_ends_a_process_by_a_signal_or_raises():
-    fuzz = [sys.executable, "-m", "tools.fuzz_schemas", "--count", "400"]
+    fuzz = [sys.executable, "-m", "tools.checks.fuzz_schemas", "--count", "400"]
     run = subprocess.run(fuzz, cwd=ROOT, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr[-2000:]
     outcomes = json.loads(run.stdout)

@@ -10,7 +10,7 @@ from qmlxd.reply.parser import StreamParser
 from qmlxd.reply.text_buffer import TextBuffer
 from tests.reply.test_reply import QWEN
 from tests.support import user
-from tests.support.qwen_calls import (
+from tests.support.replies.qwen_calls import (
     FILLER,
     SH,
     Damage,

@@ -17,7 +17,7 @@ from tests.reply.test_reply import bare, call
 from tests.reply.test_typing import GLM, SAY, TEXT, WAIT, arguments_text, in_glm, in_json
 from tests.scheduler.test_scheduling import short_slices  # noqa: F401
 from tests.support import Local, prose, user
-from tools.fuzz_schemas import chain
+from tools.checks.fuzz_schemas import chain
 
 PAINT = {"properties": {"shade": {"enum": ["red", "blue"]}, "note": TEXT}, "required": ["shade"]}
 BY_PATTERN = {"properties": {"shade": TEXT | {"pattern": "^(red|blue)$"}}}

@@ -17,8 +17,8 @@ from qmlxd.reply.grammar.constraint import constraint_of, write
 from qmlxd.reply.grammar.matcher import Grammars
 from qmlxd.reply.parser import StreamParser
 from tests.reply.test_reply import HERMES, MISTRAL, QWEN, call
-from tests.support.generated_schemas import STYLES, Generator
-from tests.support.qwen_calls import spelt
+from tests.support.replies.generated_schemas import STYLES, Generator
+from tests.support.replies.qwen_calls import spelt
 
 GLM, MINIMAX = (detect("", [], parser) for parser in ("glm47", "minimax_m2"))
 TEXT, WHOLE, FLAG, NULL, OBJECT = ({"type": kind} for kind in ("string", "integer", "boolean", "null", "object"))

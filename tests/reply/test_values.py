@@ -7,7 +7,7 @@ import pytest
 
 from qmlxd.reply.arguments.values import TypedArguments, Unquoted
 from qmlxd.util import jsontext
-from tests.support.qwen_calls import read, sound_call
+from tests.support.replies.qwen_calls import read, sound_call
 
 INTEGER = {"type": "integer"}
 ARRAY = {"type": "array"}

@@ -18,7 +18,7 @@ from qmlxd.store.disk.record import RecordFile
 from qmlxd.store.store import Store
 from tests.conftest import SCRIPTS
 from tests.engine.test_families import build
-from tests.scheduler.test_drafts import AS_JSON, FOLLOW_UP, damaged_numbers
+from tests.scheduler.spec_decode.test_drafts import AS_JSON, FOLLOW_UP, damaged_numbers
 from tests.support import TAIL, TOOLS, Local, distance, prose, scripted, system, user, wait_until
 from tests.support.holding import held_here_at, short_time_slices
 from tests.support.pictures import BLUE, blotched, filled, saved, showing

@@ -13,8 +13,8 @@ from qmlxd.engine.memory.plan import RESERVE_TOKENS, make_plan
 from qmlxd.engine.memory.sizes import AttentionMemory, ModelDims
 from tests.support import Local, prose, user, wait_until
 from tests.support.holding import short_time_slices
-from tools import family_models
 from tools.process import PATIENCE
+from tools.synthetic import family_models
 
 ABOVE, BELOW = list(range(10, 310)), list(range(400, 420))
 

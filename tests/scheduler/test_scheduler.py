@@ -7,7 +7,7 @@ import pytest
 
 from qmlxd.scheduler.chunks import ChunkTimer
 from qmlxd.scheduler.queues.virtual_clock import MAX_QUANTUM_SECONDS
-from tests.support.scheduler_simulation import ENDLESS, Simulation, Work, chunk_seconds
+from tests.support.simulations.scheduler_simulation import ENDLESS, Simulation, Work, chunk_seconds
 
 COARSE = {"step_tokens": 20}
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from qmlxd.core.units import GiB
 from qmlxd.store.index.tree import Segment, StateSnapshot
 from qmlxd.store.types import Reached, Saved
-from tests.support.eviction_model import Model, Row
+from tests.support.simulations.eviction_model import Model, Row
 from tools.simulate import Cache, Ghost, traffic
 
 prompts = st.lists(st.integers(0, 2), min_size=1, max_size=12).map(lambda tokens: np.array(tokens, np.uint32))

@@ -12,11 +12,11 @@ import mlx.core as mx
 import psutil
 
 from qmlxd.core.units import MiB
-from tools import random_vision_model
 from tools.bench.rows import Row, alternate
 from tools.bench.serving import NO_DRAFTS, mlx_lm_server, ours
 from tools.ranks import Cluster, on_loopback, variables, write_hostfile
 from tools.replay import Client, user
+from tools.synthetic import random_vision_model
 
 SIZES = {
     "hidden_size": 512, "num_hidden_layers": 8, "full_attention_interval": 4,

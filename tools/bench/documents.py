@@ -8,11 +8,11 @@ from itertools import count
 
 from qmlxd.api.http import body
 from qmlxd.api.openai.chat import Chat
-from tools import pdfs
 from tools.bench.images import warm_turns
 from tools.bench.rows import Row, timed
 from tools.bench.serving import ours
 from tools.replay import user
+from tools.synthetic import pdfs
 
 NUM_PDFS = 10
 NUM_PAGES = 5

@@ -12,7 +12,7 @@ import psutil
 
 from tools.bench.rows import Row, timed
 from tools.bench.serving import ours
-from tools.fuzz_schemas import chain
+from tools.checks.fuzz_schemas import chain
 from tools.process import spawn
 from tools.replay import user
 

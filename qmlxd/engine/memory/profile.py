@@ -42,9 +42,8 @@ def time_mtp(mtp: MTPLoader) -> float:
     """Time one draft token of the MTP module."""
     cache = MTPCache(mtp)
     cache.limit(MIN_MTP_TOKENS)
-    cache.record(
-        ForwardInput(None, mx.array([0])), hidden=mx.ones((1, 1, mtp.architecture.hidden_width), mtp.hidden_dtype)
-    )
+    hidden = mx.ones((1, 1, mtp.architecture.hidden_width), mtp.hidden_dtype)
+    cache.record(ForwardInput(None, mx.array([0])), hidden=hidden)
     sampler = Sampler(Sampling(temperature=0), None, [])
     return _timed(lambda: mx.eval(cache.propose(0, _MTP_DEPTH, sampler))) / _MTP_DEPTH
 

@@ -10,8 +10,9 @@ from tests.api.ui.conftest import KEY, MARKUP
 from tests.support import prose, scripted
 from tests.support.holding import HOLDABLE, held_at
 from tests.support.pictures import BLUE, DONE, GREETING, filled, saved
-from tools import pooling_models, scripted_model
+from tools import scripted_model
 from tools.process import Daemon
+from tools.synthetic import pooling_models
 
 CODE = 'def add(a, b):\n\treturn "<b>" + a  # *sum*'
 PIECES = [

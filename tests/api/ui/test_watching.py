@@ -11,9 +11,9 @@ from playwright.sync_api import expect
 from tests.api.ui.watching import marked_turns, poll, row_of
 from tests.support import SLOW_TO_LOAD, prose, system, user, wait_until
 from tests.support.holding import held_at
-from tools import pooling_models
 from tools.browser import owners_link
 from tools.process import Daemon
+from tools.synthetic import pooling_models
 
 ALIKE = "You are working on the orders service. Read the ticket, and then fix the fault in {}."
 SESSIONS = [f"0198c5a2-{str(uuid.uuid5(uuid.NAMESPACE_OID, str(n)))[9:]}" for n in range(50)]

@@ -11,7 +11,7 @@ from qmlxd.engine.pooling.model import PoolingModel
 from qmlxd.models.locate import locate
 from qmlxd.models.task import task_of
 from qmlxd.util.steps import finish
-from tools import pooling_models
+from tools.synthetic import pooling_models
 
 
 def load(folder):

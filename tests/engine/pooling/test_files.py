@@ -6,7 +6,7 @@ from qmlxd.core.errors import UserError
 from qmlxd.models import pooling_config
 from qmlxd.models.task import task_of
 from tests.engine.pooling.conftest import edit, load
-from tools import pooling_models
+from tools.synthetic import pooling_models
 
 CONFIG = "config.json"
 POOLING = "1_Pooling/config.json"

@@ -1,4 +1,4 @@
-"""Vectors and scores, against those that `tools.pooling_reference` recorded."""
+"""Vectors and scores, against those that `tools.synthetic.pooling_reference` recorded."""
 
 import json
 import shutil
@@ -16,7 +16,7 @@ from qmlxd.engine.pooling.memory import pooling_memory
 from qmlxd.models.task import task_of
 from tests.engine.pooling.conftest import edit, embed, load, rerank
 from tests.support import ROOT
-from tools import pooling_models
+from tools.synthetic import pooling_models
 
 REFERENCE = json.loads((ROOT / "tests/data/pooling-reference.json").read_text())
 QUERY, TEXTS = REFERENCE.pop("query"), REFERENCE.pop("texts")

@@ -5,7 +5,7 @@ import pytest
 
 pytest.importorskip("mlx_vlm", reason="the extra qmlxd[vlm] is not installed")
 
-from tools import vlm_models
+from tools.synthetic import vlm_models
 
 
 @pytest.fixture(scope="session")

@@ -19,8 +19,8 @@ from qmlxd.settings.settings import Settings
 from tests.engine.vlm.support import tokens
 from tests.engine.vlm.test_qwen4 import recorded
 from tests.support import Local, distance
-from tests.support.decoding import forward_one, sample_one
-from tools.vlm_models import as_qwen_has_them, filled
+from tests.support.engine.decoding import forward_one, sample_one
+from tools.synthetic.vlm_models import as_qwen_has_them, filled
 
 TEXT = tokens(45)
 PROMPT = 10  # so that attention turns sparse within a draft

@@ -9,7 +9,7 @@ from qmlxd.engine.families.vlm import VlmArchitecture
 from tests.engine.vlm.support import SHORT, by_mlx_vlm_alone, converted, error, in_chunks_of, rewritten, tokens
 from tests.support import Local, distance
 from tools.process import Daemon
-from tools.vlm_models import COMMON, filled
+from tools.synthetic.vlm_models import COMMON, filled
 
 PROMPT = tokens(150)  # past a pool of 128, and in the middle of every pool
 

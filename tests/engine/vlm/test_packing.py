@@ -4,8 +4,8 @@ import pytest
 
 from qmlxd.engine.engine import MlxEngine
 from qmlxd.settings.settings import Settings
-from tests.support.packing import check_packing
-from tools import vlm_models
+from tests.support.engine.packing import check_packing
+from tools.synthetic import vlm_models
 
 
 @pytest.mark.parametrize("family", vlm_models.FAMILIES)

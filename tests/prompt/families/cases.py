@@ -21,7 +21,8 @@ from qmlxd.prompt.renderer import PromptRenderer
 from qmlxd.prompt.template import Template
 from qmlxd.prompt.tokenizer import Tokenizer
 from qmlxd.settings.settings import Settings
-from tests.support import DATA, parrots
+from tests.support import DATA
+from tests.support.replies import parrots
 
 _OURS = Path(__file__).with_name("templates")
 _ROOT = tempfile.TemporaryDirectory(prefix="templates-")

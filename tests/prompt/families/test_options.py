@@ -11,7 +11,8 @@ from qmlxd.api.openai.responses.adapter import Responses
 from qmlxd.core.request import Sampling
 from qmlxd.engine.loading.tokenizer import load_tokenizer_bundle
 from tests.prompt.families.cases import EDIT, Case, assistant, call, each_case, tool
-from tests.support import DATA, parrots, system, user
+from tests.support import DATA, system, user
+from tests.support.replies import parrots
 
 GO = [user("Go")]
 AFTER_A_RESULT = [*GO, assistant("", "", call("a")), tool("a", "Done.")]

@@ -12,7 +12,8 @@ from qmlxd.api.anthropic.messages import Messages
 from qmlxd.api.openai.responses.adapter import Responses
 from qmlxd.core.tokens import begins_with
 from tests.prompt.families.cases import EDIT, Case, assistant, call, each_case, function, tool
-from tests.support import parrots, system, user
+from tests.support import system, user
+from tests.support.replies import parrots
 
 CODE = "    if x:\n\t\treturn {é}\n"
 ON = {"tools": [EDIT], "enable_thinking": True}

@@ -7,8 +7,9 @@ from transformers.utils import chat_template_utils
 
 from qmlxd.prompt.template import BoundTemplate
 from tests.prompt.families.cases import EDIT, Case, assistant, each_case, tool
-from tests.support import DATA, Local, distance, parrots, prose, system, user
-from tests.support.family_replies import in_hermes
+from tests.support import DATA, Local, distance, prose, system, user
+from tests.support.replies import parrots
+from tests.support.replies.family_replies import in_hermes
 
 ON = {"tools": [EDIT], "enable_thinking": True}
 RESTARTED = ("gpt-oss", "gemma4", "ministral-reasoning")  # the others' turns are only read back from disk

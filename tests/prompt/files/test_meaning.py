@@ -19,8 +19,8 @@ from tests.prompt.files.test_parts import MODEL, file, output, read, result, tex
 from tests.prompt.files.test_pdfs import BLIND, SEEING, message_of
 from tests.support import user
 from tests.support.pictures import b64
-from tools import pdfs
-from tools.pdfs import pdf
+from tools.synthetic import pdfs
+from tools.synthetic.pdfs import pdf
 
 IMAGE = b"q %d 0 0 %d 0 0 cm BI /W 1 /H 1 /BPC 8 /CS /G ID a EI Q "
 COURIER = b"<< /Type /Font /Subtype /Type1 /BaseFont /Courier /ToUnicode 4 0 R >>"

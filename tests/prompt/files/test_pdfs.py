@@ -17,9 +17,9 @@ from qmlxd.prompt.files.processor import DocumentProcessor
 from qmlxd.prompt.images import decode
 from tests.support import user
 from tests.support.pictures import BLUE, RED, b64
-from tools import pdfs
-from tools.pdfs import pdf
 from tools.process import PATIENCE
+from tools.synthetic import pdfs
+from tools.synthetic.pdfs import pdf
 
 HALF = (0.5, 0.5, 0.5)
 BLIND = DocumentModel("m", 10_000, None, lambda text: len(text.split()))

@@ -8,8 +8,8 @@ import openai
 from tests.support import ask, scripted, user, wait_until
 from tests.support.pictures import BLUE, DONE, GREETING, RED, b64
 from tools import scripted_model
-from tools.pdfs import pdf
 from tools.process import Daemon
+from tools.synthetic.pdfs import pdf
 
 REPORT = pdf(["First page", "Second page", "Third page CUE_DONE"])
 

@@ -1,7 +1,8 @@
 import pytest
 
 from tests.support import scripted
-from tools import random_vision_model, scripted_model
+from tools import scripted_model
+from tools.synthetic import random_vision_model
 
 
 @pytest.fixture(scope="session")

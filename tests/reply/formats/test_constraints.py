@@ -12,8 +12,8 @@ from qmlxd.reply.formats.registry import detect
 from qmlxd.reply.grammar.constraint import constraint_of, write
 from tests.reply.formats.test_parsing import NO_ARGUMENTS, SAMPLE, SHORT, every_family, every_reader
 from tests.reply.test_typing import SAY, WAIT, ByteGrammars, shuffled
-from tests.support import parrots
-from tests.support.family_replies import (
+from tests.support.replies import parrots
+from tests.support.replies.family_replies import (
     DSML,
     EDIT,
     NEXT_MESSAGE,
@@ -27,7 +27,7 @@ from tests.support.family_replies import (
     in_dsml,
     in_lfm,
 )
-from tests.support.generated_schemas import STYLES, Generator
+from tests.support.replies.generated_schemas import STYLES, Generator
 
 REQUIRED = ToolChoice("required")
 STRICT = [replace(EDIT, strict=True), replace(EDIT, name="edit_all"), NOW]

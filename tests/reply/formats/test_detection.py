@@ -11,9 +11,9 @@ from qmlxd.core.request import ToolChoice
 from qmlxd.engine.loading.tokenizer import load_tokenizer_bundle
 from qmlxd.reply.formats.registry import detect
 from tests.reply.formats.test_parsing import NO_ARGUMENTS, SAMPLE, SHORT
-from tests.support import parrots
-from tests.support.family_replies import DSML, EDIT, Family, dumps, family, in_dsml, in_glm
-from tools import parrot_model
+from tests.support.replies import parrots
+from tests.support.replies.family_replies import DSML, EDIT, Family, dumps, family, in_dsml, in_glm
+from tools.synthetic import parrot_model
 
 FORMATS = {
     "qwen3": "json", "gpt-oss": "harmony", "gemma4": "gemma4", "glm4.6": "glm", "glm4.7": "glm", "glm5.2": "glm",

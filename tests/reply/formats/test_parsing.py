@@ -8,8 +8,9 @@ import pytest
 from qmlxd.core.events import Arguments
 from qmlxd.core.request import Tool
 from qmlxd.reply.arguments.writer import InvalidCallError
-from tests.support import DATA, parrots
-from tests.support.family_replies import (
+from tests.support import DATA
+from tests.support.replies import parrots
+from tests.support.replies.family_replies import (
     DISTINCT,
     DSML,
     NEXT_MESSAGE,

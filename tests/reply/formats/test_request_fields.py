@@ -6,7 +6,7 @@ from msgspec.structs import replace
 from qmlxd.core.events import Logprob, merged
 from qmlxd.core.request import ToolChoice
 from qmlxd.reply.answer_logprobs import AnswerLogprobs
-from tests.support.family_replies import DISTINCT, EDIT, NOW, family
+from tests.support.replies.family_replies import DISTINCT, EDIT, NOW, family
 
 pytestmark = pytest.mark.parametrize("name", [*DISTINCT, "nemotron3"])
 

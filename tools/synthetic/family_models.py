@@ -1,6 +1,6 @@
 """Write tiny random models of the architectures that Mac users run, in mlx-lm's own classes.
 
-    python -m tools.family_models OUT TOKENIZER_FOLDER [FAMILY ...]
+    python -m tools.synthetic.family_models OUT TOKENIZER_FOLDER [FAMILY ...]
 
 This writes OUT/FAMILY-bf16 and OUT/FAMILY-q4. TOKENIZER_FOLDER is any model's folder, such as `scripted_model`'s.
 Windows, chunks and top-k are a few dozen tokens, so that a short prompt passes them all.

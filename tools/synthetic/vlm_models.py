@@ -1,8 +1,8 @@
 """Write tiny random models of the architectures that only mlx-vlm has. Their weights never change.
 
-    python -m tools.vlm_models OUT FAMILY
+    python -m tools.synthetic.vlm_models OUT FAMILY
 
-Qwen's are in the vendor's raw layout, so tools/vision_reference.py can record what transformers makes of them.
+Qwen's are in the vendor's raw layout, so `vision_reference.py` can record what transformers makes of them.
 Windows and top-k are a few dozen tokens at most, so that a short prompt passes them all.
 """
 
@@ -15,8 +15,8 @@ import numpy as np
 from mlx.utils import tree_flatten
 
 from qmlxd.engine.families.vlm import VlmArchitecture
-from tools import random_vision_model
-from tools.random_vision_model import TOWER, random_weight
+from tools.synthetic import random_vision_model
+from tools.synthetic.random_vision_model import TOWER, random_weight
 
 COMMON = {"vocab_size": 320, "hidden_size": 64, "max_position_embeddings": 262144, "rms_norm_eps": 1e-6}
 QWEN4 = COMMON | {

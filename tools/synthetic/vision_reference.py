@@ -1,6 +1,6 @@
 """Record transformers' own logprobs for chats with images. It needs torch, and nothing of qmlxd.
 
-python tools/vision_reference.py MODEL 70x45,20x130,700x500 > tests/data/vision-reference.json
+python tools/synthetic/vision_reference.py MODEL 70x45,20x130,700x500 > tests/data/vision-reference.json
 """
 
 import base64

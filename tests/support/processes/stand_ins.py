@@ -14,7 +14,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from urllib.parse import urlsplit
 
-from tests.support import forking
+from tests.support.processes import forking
 from tools import process
 from tools.process import BIN, PATIENCE, run_program, spawn, wait_until
 

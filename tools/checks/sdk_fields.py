@@ -1,6 +1,6 @@
 """List the fields of the installed OpenAI and Anthropic SDKs' request types that qmlxd would pass over in silence.
 
-    python -m tools.sdk_fields
+    python -m tools.checks.sdk_fields
 
 It walks each type to its leaves, and translates small requests that differ in one field. A field is accounted for if
 its value changes the translation, if it is refused by name, if it is left out with a log line, or if it is listed

@@ -1,8 +1,8 @@
 """Record the vectors and scores that sentence-transformers gives. It needs that and torch, but not MLX.
 
-    python -m tools.pooling_reference [HUB_NAME ...] > tests/data/pooling-reference.json
+    python -m tools.synthetic.pooling_reference [HUB_NAME ...] > tests/data/pooling-reference.json
 
-It records the models of `tools.pooling_models`, and any that are named. Each input runs alone, in float32, and is cut
+It records the models of `pooling_models.py`, and any that are named. Each input runs alone, in float32, and is cut
 to the model's length. Qwen3's rerankers run in transformers, by the steps of their model card.
 """
 
@@ -14,7 +14,7 @@ import torch
 from sentence_transformers import CrossEncoder, SentenceTransformer
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
-from tools import pooling_models
+from tools.synthetic import pooling_models
 
 NUM_VALUES = 24  # of each vector, evenly spaced
 QUERY = "Where is the Louvre?"

@@ -13,7 +13,7 @@ from qmlxd.scheduler.spec_decode.budget import DraftRequest, is_worth_waiting, p
 from qmlxd.scheduler.spec_decode.cost_model import Candidate, CostModel, RowCosts
 from qmlxd.scheduler.spec_decode.proposer import NO_DRAFT, DraftLimits, Proposer
 from qmlxd.scheduler.spec_decode.timings import STEP_SIZES
-from tests.scheduler.test_draft_policy import (
+from tests.scheduler.spec_decode.test_draft_policy import (
     CURVES,
     MODEL_INFO,
     MTP_SECONDS,

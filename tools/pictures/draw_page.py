@@ -1,6 +1,6 @@
 """Draw docs/page.png: the page at /ui while scripted agents talk to the scripted model.
 
-    python -m tools.draw_page [FOLDER]
+    python -m tools.pictures.draw_page [FOLDER]
 
 With a folder, it draws the whole page there instead: wide and narrow, light and dark.
 """
@@ -14,9 +14,10 @@ from pathlib import Path
 
 from playwright.sync_api import expect
 
-from tools import pooling_models, replay, scripted_model
+from tools import replay, scripted_model
 from tools.browser import launched, owners_link
 from tools.process import Daemon
+from tools.synthetic import pooling_models
 
 SYSTEM = "{} You are a coding agent at work in the orders repository, on the branch {}. Run the tests before a commit."
 AGENTS = [  # the client, its task, its number of turns, and the turn at which its system text changes
@@ -44,7 +45,7 @@ def work(daemon, prose, client, task, num_turns=1, changes_at=None, then=""):
 
 def draw(page):
     if len(sys.argv) < 2:
-        page.screenshot(path=Path(__file__).parent.parent / "docs/page.png")
+        page.screenshot(path=Path(__file__).parents[2] / "docs/page.png")
         return
     for size, scheme in itertools.product((WIDE, NARROW), ("light", "dark")):
         page.set_viewport_size(size)

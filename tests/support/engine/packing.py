@@ -12,7 +12,7 @@ from qmlxd.core.tokens import NO_TOKENS, TokenConstraint
 from qmlxd.engine.families.qwen3_5.architecture import Qwen3NextArchitecture
 from qmlxd.engine.packing import lockstep
 from qmlxd.scheduler.cache.handle import CacheHandle
-from tests.support.counting import counted
+from tests.support.engine.counting import counted
 
 MLP_WEIGHTS = re.compile(r"\.(\w*mlp|ffn|feed_forward|\w*moe|\w*experts)\.")
 PROMPT_LENGTHS = (3, 21, 62, 70)  # within, across and past the tiny models' windows, chunks and top-k

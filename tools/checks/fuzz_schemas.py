@@ -1,6 +1,6 @@
 """Feed random schemas, sound and not, to the grammar writer, and walk each grammar with random bytes.
 
-    python -m tools.fuzz_schemas [--count 2000] [--seed 0]
+    python -m tools.checks.fuzz_schemas [--count 2000] [--seed 0]
 
 All of it runs in this process, without the child that guards the daemon, so a crash shows as this tool's
 exit status. Prints how many schemas were enforced, loosened and refused.

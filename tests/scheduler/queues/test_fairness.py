@@ -8,7 +8,7 @@ import pytest
 
 from qmlxd.scheduler.queues.fair_queue import time_slice
 from qmlxd.scheduler.queues.virtual_clock import MAX_QUANTUM_SECONDS
-from tests.support.queue_simulation import (
+from tests.support.simulations.queue_simulation import (
     CHUNK_SECONDS,
     DECODE_RATE,
     ENDLESS,

@@ -6,7 +6,8 @@ import importlib
 from transformers.utils.chat_template_utils import _compile_jinja_template
 
 from qmlxd.models.libraries import find_library
-from tests.support import ring, scripted
+from tests.support import scripted
+from tests.support.processes import ring
 
 MODULES = [
     "qmlxd.cli", "qmlxd.ctl.main", "qmlxd.engine.engine", "qmlxd.engine.loading.tokenizer", "qmlxd.daemon.main",

@@ -1,6 +1,6 @@
 """Check that OpenAI's SDK, LangChain and LiteLLM embed, rerank and complete beside a conversation that stays warm.
 
-    python -m tools.library_clients [CLIENTS_VENV]
+    python -m tools.checks.library_clients [CLIENTS_VENV]
 
 It clones the last commit, sets it up, and gets the two MiniLM models with `qmlxctl pull`, into an empty hub cache.
 The agent's model is the scripted one, and a resident parrot completes. After each library, the agent takes a turn,
@@ -22,7 +22,7 @@ from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parent.parent
+ROOT = Path(__file__).resolve().parents[2]
 PACKAGES = ("openai", "langchain-openai", "langchain-cohere", "litellm")
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
@@ -136,8 +136,9 @@ def run_isolated(home):
 
 def isolate(venv):
     """Install and pull while there is a network, and then run this module again without one."""
-    from tools import parrot_model, scripted_model
+    from tools import scripted_model
     from tools.real_clients import UNSHARE
+    from tools.synthetic import parrot_model
 
     uv = shutil.which("uv") or ROOT / ".uv/bin/uv"
     subprocess.run([uv, "venv", "--quiet", "--allow-existing", venv], check=True)
@@ -155,7 +156,7 @@ def isolate(venv):
         (home / "config.toml").write_text(f'api_key = "{KEY}"\n[models.coder]\nmodel = "{coder}"\nresident = true\n')
         (tokenizers,) = venv.glob("lib/*/site-packages/litellm/litellm_core_utils/tokenizers")
         env |= {"TIKTOKEN_CACHE_DIR": str(tokenizers), "LITELLM_LOCAL_MODEL_COST_MAP": "True"}  # both are downloads
-        again = [venv / "bin/python", "-P", "tools/library_clients.py", "--isolated", home]
+        again = [venv / "bin/python", "-P", "tools/checks/library_clients.py", "--isolated", home]
         return subprocess.run([*UNSHARE, *again], cwd=clone, env=env).returncode
 
 

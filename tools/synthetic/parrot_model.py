@@ -1,6 +1,6 @@
 """Write a tiny real model that says given replies word for word, in any family's chat format.
 
-    python -m tools.parrot_model OUT FAMILY [--template FILE]
+    python -m tools.synthetic.parrot_model OUT FAMILY [--template FILE]
 
 `scripted_model` speaks only Qwen's format. This one takes any template and special tokens, and its replies are
 tokenised as a real model's are. The cue nearest the end of the prompt picks the reply. One DeltaNet layer holds that

@@ -14,7 +14,7 @@ from qmlxd.reply.grammar.matcher import Grammars
 from qmlxd.reply.grammar.strict import StrictCalls
 from qmlxd.reply.parser import StreamParser
 from qmlxd.reply.processor import OutputProcessor, SpecialTokens
-from tests.support import parrots
+from tests.support.replies import parrots
 
 TEXT, WHOLE = {"type": "string"}, {"type": "integer"}
 EDIT = Tool("edit", "", {"properties": {"path": TEXT, "old": TEXT, "line": WHOLE}, "required": ["path"]})

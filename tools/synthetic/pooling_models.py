@@ -1,6 +1,6 @@
 """Write tiny random models that embed or rerank, in their vendors' layouts. It needs neither MLX nor torch.
 
-python -m tools.pooling_models FOLDER [NAME ...]
+python -m tools.synthetic.pooling_models FOLDER [NAME ...]
 """
 
 import json

@@ -1,8 +1,8 @@
 """Write a tiny Qwen3.5-MoE with a vision tower, in the vendor's raw layout. Its random weights never change.
 
-    python -m tools.random_vision_model OUT
+    python -m tools.synthetic.random_vision_model OUT
 
-tools/vision_reference.py records what transformers makes of it, so the project need not carry the weights.
+`vision_reference.py` records what transformers makes of it, so the project need not carry the weights.
 """
 
 import json

@@ -36,4 +36,4 @@ top.console = console = Console(width=80, record=True, file=io.StringIO())
 console.print(top.top(msgspec.convert(report, Status)))
 picture = re.sub(r"@font-face \{.*?\}", "", console.export_svg(title="qmlxctl top"), flags=re.DOTALL)  # no web fonts
 picture = picture.replace("<text ", '<text xml:space="preserve" ')
-(Path(__file__).parent.parent / "docs/top.svg").write_text(picture.replace("Fira Code", "Menlo, DejaVu Sans Mono"))
+(Path(__file__).parents[2] / "docs/top.svg").write_text(picture.replace("Fira Code", "Menlo, DejaVu Sans Mono"))

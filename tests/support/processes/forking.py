@@ -20,14 +20,14 @@ from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
 
-from tests.support import launchctl
+from tests.support.processes import launchctl
 from tools import process
 
 ENTRY_POINTS = {process.BIN / "qmlxd": "qmlxd.cli", process.BIN / "qmlxctl": "qmlxd.ctl.main"}
 READ_AT_START = ("PYTHON", "LC_", "MLX_ENABLE", "MLX_DISABLE", "QMLXD_DEVICE")
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload([__name__, "tests.support.preloaded"])
+_context.set_forkserver_preload([__name__, "tests.support.processes.preloaded"])
 _exit_statuses = threading.Lock()  # each can be read only once, and starting a process polls the others
 
 

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from qmlxd.engine.loading.tokenizer import load_tokenizer_bundle
 from tests.support import DATA
-from tools import parrot_model
-from tools.parrot_model import FAMILIES
+from tools.synthetic import parrot_model
+from tools.synthetic.parrot_model import FAMILIES
 
 __all__ = ["FAMILIES"]
 

@@ -1,0 +1,1 @@
+"""Drives and measures an engine with no daemon around it."""

@@ -1,0 +1,1 @@
+"""Starts the tests' processes, and stands in for the programs around them."""

@@ -1,0 +1,1 @@
+"""Writes replies, calls and schemas for the parsers and the grammars."""

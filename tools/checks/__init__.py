@@ -1,0 +1,1 @@
+"""Checks against random schemas, the SDKs' types and other clients."""
