@@ -17,7 +17,7 @@ from qmlxd.engine.packing.layers import packed_class
 from qmlxd.engine.protocol import DeviceError, Sample
 from qmlxd.scheduler.cache.handle import CacheHandle
 from qmlxd.settings.settings import Settings
-from tests.engine.test_priming import add_random_head, entries
+from tests.engine.test_priming import add_random_mtp, entries
 from tests.support.engine.packing import (
     PROMPT_LENGTHS,
     Reply,
@@ -90,7 +90,7 @@ def test_each_sequence_has_its_own_attention_window(load, family):
 
 
 def test_each_sequence_has_its_own_positions_after_images_and_its_own_mtp_entries(load):
-    engine = load("qwen3_5", change=add_random_head)
+    engine = load("qwen3_5", change=add_random_mtp)
 
     def make(length):
         spans = [ImageSpan(ImageGrid("digest", 4, length // 8), 1)] if length > 30 else []

@@ -36,14 +36,14 @@ NEEDS_DATA = pytest.mark.skipif(not DATA, reason="QMLXD_TEST_DATA does not name 
 REFERENCES = [pytest.param(name, marks=NEEDS_DATA) for name in ("mtp-dense", "mtp-moe")]
 
 
-def add_random_head(folder):
+def add_random_mtp(folder):
     save(folder / "mtp.safetensors", weights_of(random_mtp(load_model(folder, strict=False)[0])))
     return folder
 
 
 @pytest.fixture(scope="module")
 def folder(bytewise, tmp_path_factory):
-    return add_random_head(build("qwen3_5", bytewise, tmp_path_factory.mktemp("primed") / "model"))
+    return add_random_mtp(build("qwen3_5", bytewise, tmp_path_factory.mktemp("primed") / "model"))
 
 
 def entries(kv):
@@ -163,7 +163,7 @@ def test_a_turn_keeps_the_live_entries_and_any_other_start_has_none(folder, tmp_
 
 def test_an_image_s_entries_have_its_embeddings_and_positions(tmp_path, monkeypatch):
     random_vision_model.build(tmp_path / "model")
-    folder = add_random_head(tmp_path / "model")
+    folder = add_random_mtp(tmp_path / "model")
     passes = []
     record = MTPCache.record
     monkeypatch.setattr(MTPCache, "record", lambda *arguments: passes.append(arguments[1:]) or record(*arguments))

@@ -82,7 +82,7 @@ def test_a_head_that_comes_while_the_daemon_runs_is_not_loaded_beside_a_plan_wit
 ):
     with Local(model, tmp_path / "cache") as local:
         planned = local.served_model.model_info.plan
-        monkeypatch.setattr("qmlxd.engine.mtp.loader.locate_published_head", lambda _: head)
+        monkeypatch.setattr("qmlxd.engine.mtp.loader.locate_published_mtp", lambda _: head)
         local._loop.call(local.loader.unload)
         local._loop.call(local.loader.load, local.served_model)
         assert local.served_model.engine.describe().plan == planned

@@ -32,11 +32,11 @@ def test_a_client_that_closes_its_sending_side_is_answered(daemon, version):
     assert json.loads(body)["choices"][0]["message"]["content"] == "All done."
 
 
-@pytest.mark.parametrize("after_the_head", [False, True])
-def test_a_stream_goes_on_when_its_client_closes_its_sending_side(daemon, after_the_head):
+@pytest.mark.parametrize("after_the_headers", [False, True])
+def test_a_stream_goes_on_when_its_client_closes_its_sending_side(daemon, after_the_headers):
     body = {"messages": [user(prose(500, 32) + " CUE_DONE")], "temperature": 0, "stream": True}
     with send(daemon, body) as connection:
-        if after_the_head:
+        if after_the_headers:
             connection.recv(1, socket.MSG_PEEK)
         connection.shutdown(socket.SHUT_WR)
         response = HTTPResponse(connection)
