@@ -3,17 +3,16 @@
 A model is matched by its name, in any quantisation, because Qwen3.6-27B and Qwen3.8-27B have the same shapes.
 """
 
-import json
 import re
 from pathlib import Path
 
 from qmlxd.core.errors import UserError
 from qmlxd.models.locate import has_vocabulary, locate_mtp, mtp_files, read_json
+from qmlxd.models.safetensors_header import read_header
 
 _MODELS = ("Qwen3.5-4B", "Qwen3.5-9B", "Qwen3.6-27B", "Qwen3.6-35B-A3B", "Qwen3.8-27B")
 _PUBLISHED = {model.lower(): f"mlx-community/{model}-MTP-4bit" for model in _MODELS}
 _MODEL_NAME = re.compile("|".join(map(re.escape, _PUBLISHED)))
-_MAX_HEADER_BYTES = 100_000_000  # as in the safetensors library
 
 
 def published_mtp(model: str) -> str | None:
@@ -53,9 +52,6 @@ def _holds_mtp(folder: Path) -> bool:
 def _tensor_names(path: Path) -> list[str]:
     """List a safetensors file's tensors. One that cannot be read has none."""
     try:
-        with path.open("rb") as file:
-            header_bytes = int.from_bytes(file.read(8), "little")
-            header = json.loads(file.read(min(header_bytes, _MAX_HEADER_BYTES)))
-    except (OSError, ValueError, RecursionError):
+        return list(read_header(path).tensors)
+    except OSError:
         return []
-    return list(header) if isinstance(header, dict) else []

@@ -1,6 +1,5 @@
 """Completes a model's snapshot in the hub's cache, for `qmlxctl pull`. It blocks."""
 
-import json
 from pathlib import Path
 
 from huggingface_hub import errors as hub_errors
@@ -17,10 +16,9 @@ from qmlxd.models.locate import (
     read_json,
     translate_hub_errors,
 )
+from qmlxd.models.safetensors_header import read_header
 from qmlxd.models.task import task_of
 from qmlxd.models.text_files import has_template
-
-_MAX_HEADER_BYTES = 100_000_000  # as in the safetensors library
 
 
 def complete_snapshot(name: str, folder: Path, status: DownloadStatus, on_fetch: OnFetch | None = None) -> None:
@@ -77,14 +75,11 @@ def _table_file(folder: Path) -> str:
 def _declared_size(path: Path) -> int:
     """Return the least size that a safetensors file's header allows."""
     with path.open("rb") as file:
-        start = file.read(9)
-        if start[8:] != b"{":
+        if file.read(9)[8:] != b"{":  # so its first bytes are no length
             return 9
-        header_bytes = int.from_bytes(start[:8], "little")
-        file.seek(8)
-        try:
-            header = json.loads(file.read(min(header_bytes, _MAX_HEADER_BYTES)))
-            data_bytes: int = max(entry["data_offsets"][1] for key, entry in header.items() if key != "__metadata__")
-        except (ValueError, LookupError, TypeError, RecursionError):
-            data_bytes = 0
-    return 8 + header_bytes + data_bytes
+    header = read_header(path)
+    try:
+        data_bytes: int = max(entry["data_offsets"][1] for entry in header.tensors.values())
+    except (ValueError, LookupError, TypeError):
+        data_bytes = 0
+    return header.data_start + data_bytes

@@ -1,0 +1,27 @@
+"""Reads where a safetensors file holds its tensors. The library gives no offsets, and refuses a file that is cut."""
+
+import json
+from pathlib import Path
+from typing import NamedTuple
+
+from qmlxd.core.request import Json
+
+_LENGTH_BYTES = 8
+_MAX_HEADER_BYTES = 100_000_000  # as in the safetensors library
+
+
+class SafetensorsHeader(NamedTuple):
+    data_start: int  # from which the tensors' `data_offsets` count
+    tensors: Json  # by name; empty if the header is damaged
+
+
+def read_header(path: Path) -> SafetensorsHeader:
+    """Read a file's header. Raises OSError."""
+    with path.open("rb") as file:
+        length = int.from_bytes(file.read(_LENGTH_BYTES), "little")
+        try:
+            tensors = dict(json.loads(file.read(min(length, _MAX_HEADER_BYTES))))
+        except (ValueError, TypeError, RecursionError):
+            tensors = {}
+    tensors.pop("__metadata__", None)
+    return SafetensorsHeader(_LENGTH_BYTES + length, tensors)
