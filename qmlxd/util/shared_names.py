@@ -1,6 +1,5 @@
 """Tells qmlxd's JSON files from a user's own of the same name, such as `costs.json` in a shared cache folder."""
 
-import json
 import re
 from contextlib import suppress
 from functools import cache
@@ -8,10 +7,13 @@ from pathlib import Path
 
 import structlog
 
+from qmlxd.util.system.files import write_atomically
+
 log = structlog.get_logger()
 # How ours begin: with a file's size and time, a profile's key, or a session's setting.
 _FIRST_ENTRY = re.compile(rb'\{(\}|".*?(": "\d+[ ,]\d+[ ,]\d+ |, head of \d+ bytes, |":\{"(pinned|priority)":))')
 _FIRST_ENTRY_BYTES = 4096
+_CUT_SHORT = re.compile(rb'\0*|\{"[^"]*')  # what a crash can leave of ours: zeros, or a part of the first key
 
 
 def begins_like_ours(path: Path) -> bool:
@@ -25,9 +27,7 @@ def replace_if_ours(path: Path, data: bytes) -> None:
     if _is_the_users(path):
         _warn_once(path)
         return
-    temporary = path.with_suffix(".tmp")
-    temporary.write_bytes(data)
-    temporary.replace(path)
+    write_atomically(path, data)
 
 
 @cache
@@ -36,9 +36,7 @@ def _warn_once(path: Path) -> None:
 
 
 def _is_the_users(path: Path) -> bool:
-    """Whether a file is sound JSON of another shape. What is not JSON counts as ours, damaged."""
     try:
-        json.loads(path.read_bytes())
-    except (FileNotFoundError, ValueError, RecursionError):
+        return not (begins_like_ours(path) or _CUT_SHORT.fullmatch(path.read_bytes()))
+    except FileNotFoundError:
         return False
-    return not begins_like_ours(path)

@@ -91,12 +91,12 @@ def test_a_chmod_costs_no_hashing_and_one_new_byte_under_the_old_mtime_is_notice
 
 def test_no_damaged_byte_of_the_remembered_hashes_changes_a_fingerprint(tmp_path):
     folder = folder_with(tmp_path / "model", "model.safetensors")
-    turn_index = tmp_path / "weights.json"
-    first = fingerprints(folder, turn_index)
-    sound = turn_index.read_bytes()
+    hashes = tmp_path / "weights.json"
+    first = fingerprints(folder, hashes)
+    sound = hashes.read_bytes()
     for place, byte in enumerate(sound):
-        turn_index.write_bytes(sound[:place] + bytes([byte ^ 1]) + sound[place + 1 :])
-        assert fingerprints(folder, turn_index) == first
+        hashes.write_bytes(sound[:place] + bytes([byte ^ 1]) + sound[place + 1 :])
+        assert fingerprints(folder, hashes) == first
 
 
 def test_beside_a_users_own_weights_json_each_file_is_hashed_once_and_there_is_one_warning(tmp_path, hashed):

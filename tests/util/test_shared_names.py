@@ -10,12 +10,19 @@ from qmlxd.models.fingerprint import fingerprints
 from qmlxd.store.admin.session_settings import SessionSettings
 from tests.support import Local, user
 
-THEIRS = ['{"rent": {"may": 1200}}', "[0.25, 0.75]", '\ufeff{\r\n  "bias": "low"\r\n}\r\n']
+THEIRS = [
+    '{"rent": {"may": 1200}}',
+    "[0.25, 0.75]",
+    '\ufeff{\r\n  "bias": "low"\r\n}\r\n',
+    '// by month\n{"may": 1200,}',
+    '{"may": 1200}\n{"june": 1250}\n',
+]
 
 
 @pytest.mark.parametrize("text", THEIRS)
 def test_a_daemon_serves_beside_them_and_replaces_none(model, tmp_path, text):
     files = [tmp_path / "shared" / name for name in ("weights.json", "costs.json", "sessions.json")]
+    files.append(tmp_path / "shared/weights.tmp")
     files[0].parent.mkdir()
     for file in files:
         file.write_bytes(text.encode())
@@ -25,7 +32,7 @@ def test_a_daemon_serves_beside_them_and_replaces_none(model, tmp_path, text):
         ProfileCache(files[1], "weights", served.model_info)._write(served.jobs.latency_profile)
     with pytest.raises(UserError, match=r"sessions\.json"):
         SessionSettings(tmp_path / "shared").change("one", pinned=True)
-    assert [file.read_bytes() for file in files] == [text.encode()] * 3
+    assert [file.read_bytes() for file in files] == [text.encode()] * len(files)
 
 
 @pytest.mark.parametrize("text", ["", "\0\0\0", '{"/models/con', "{}", '{"/gone": "635 17987 17987 3990123 96e6"}'])

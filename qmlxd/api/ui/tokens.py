@@ -18,6 +18,7 @@ import structlog
 from cachetools import TTLCache
 
 from qmlxd.core.errors import one_line
+from qmlxd.util.system.files import write_atomically
 from qmlxd.util.threads import SingleThreadExecutor
 
 log = structlog.get_logger()
@@ -80,13 +81,9 @@ class PageTokens:
         return self._writer.submit(self._write, msgspec.json.encode(self._saved))
 
     def _write(self, data: bytes) -> None:
-        temporary = self._file.with_suffix(".tmp")
         try:
             self._file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            temporary.unlink(missing_ok=True)
-            temporary.touch(mode=0o600)
-            temporary.write_bytes(data)
-            temporary.replace(self._file)
+            write_atomically(self._file, data)
         except OSError as error:
             if not self._has_warned:
                 log.warning("an open page will need `qmlxctl ui` again after a restart", error=one_line(error))

@@ -17,18 +17,18 @@ from qmlxd.util import blobs
 from qmlxd.util.shared_names import begins_like_ours
 
 _BLOB_FOLDERS = re.compile(r"blobs-(responses|items|documents)")
-_BESIDE_TREES = re.compile(r"(weights|costs)\.(json|tmp)|sessions\.json(\.tmp)?")
+_BESIDE_TREES = re.compile(r"(weights|costs|sessions)\.json(\.tmp)?|(weights|costs)\.tmp")
 _BESIDE_RECORDS = re.compile(r"(tree|turns)\.json(\.tmp)?")
 _LOGS = re.compile(r"qmlxd\.log(\.[123])?|stderr\.log")
 _HISTORY = re.compile(r"history\.sqlite(-wal|-shm|-journal|\.bad)?")
-_STATE = re.compile(r"images\.bin|weights\.(json|tmp)")
+_STATE = re.compile(r"images\.bin|weights\.(json(\.tmp)?|tmp)")
 _RUN = re.compile(
-    r"start-error\.txt|last-start\.json|service-key|service-secrets\.json|daemon-\d+\.lock|page-tokens-\d+\.(json|tmp)"
+    r"start-error\.txt|last-start\.json|service-key|service-secrets\.json|daemon-\d+\.lock|page-tokens-\d+\.json(\.tmp)?"
 )
 _SOCKETS = re.compile(r"admin-\d+\.sock")
 _AGENTS = re.compile(r"codex|aider|qwen-code")
 _AGENT_FILES = re.compile(r"[0-9a-f]{16}\.(json|env|\d+)")
-_PULL_FILES = re.compile(r"[0-9a-f]{16}\.(lock|tmp)")
+_PULL_FILES = re.compile(r"[0-9a-f]{16}\.(lock|json\.tmp)")
 
 
 @dataclass

@@ -4,7 +4,6 @@ Each model has one file, which is replaced whole. qmlxctl writes it under that m
 """
 
 import fcntl
-import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,6 +15,7 @@ import xxhash
 from msgspec import Struct, field
 
 from qmlxd.core.errors import UserError
+from qmlxd.util.system.files import write_atomically
 
 
 class PulledModel(Struct):
@@ -104,12 +104,7 @@ class RecordEditor:
         self._file.unlink(missing_ok=True)
 
     def _write(self) -> None:
-        temporary = self._file.with_suffix(".tmp")
-        with temporary.open("wb") as output:
-            output.write(msgspec.json.encode(self.model))
-            output.flush()
-            os.fsync(output.fileno())
-        temporary.replace(self._file)
+        write_atomically(self._file, msgspec.json.encode(self.model), sync=True)
 
 
 def _read(file: Path) -> PulledModel | None:

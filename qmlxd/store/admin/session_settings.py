@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from qmlxd.core.errors import UserError, one_line
 from qmlxd.core.monitoring.status import Priority
 from qmlxd.store.disk import folder
+from qmlxd.util.system.files import write_atomically
 
 log = structlog.get_logger()
 MAX_SESSIONS = 1024
@@ -65,10 +66,7 @@ class SessionSettings:
         }
         if len(settings) > MAX_SESSIONS:
             raise UserError(f"at most {MAX_SESSIONS:,} sessions can have a pin or a priority")
-        temporary = folder.with_ending(self._file, folder.TEMPORARY)
-        with open(temporary, "wb", opener=folder.private) as file:
-            file.write(msgspec.json.encode(settings))
-        temporary.replace(self._file)
+        write_atomically(self._file, msgspec.json.encode(settings))
         self.by_session = settings
 
     def _read(self) -> dict[str, SessionSetting]:

@@ -4,7 +4,6 @@ import json
 import stat
 import threading
 import time
-from pathlib import Path
 
 import pytest
 from starlette.applications import Starlette
@@ -131,7 +130,7 @@ def test_polls_write_once_a_minute_and_wait_for_no_disk(file, clock, monkeypatch
     page = Started(file)
     token = page.enter()
     disk, writes = threading.Event(), []
-    monkeypatch.setattr(Path, "write_bytes", lambda path, data: writes.append(disk.wait(60)))
+    monkeypatch.setattr(tokens, "write_atomically", lambda path, data: writes.append(disk.wait(60)))
     for _ in range(3 * tokens.SAVE_SECONDS):
         clock[0] += 1
         assert page.tokens.use(token)
