@@ -3,6 +3,9 @@ import os
 import signal
 import sys
 
+import pytest
+
+pytest.register_assert_rewrite("tests.support")
 gc.set_threshold(50_000, 20, 20)  # or the collector would walk every imported module again and again
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # tests run side by side
 os.environ.setdefault("QMLXD_TEST_PATIENCE", "120")  # so that a broken test fails soon

@@ -13,7 +13,7 @@ from structlog.dev import ConsoleRenderer, plain_traceback
 from structlog.processors import add_log_level
 
 from tests.support import Local, data_files, loading, scripted
-from tests.support.holding import HOLDABLE
+from tests.support.holding import HOLDABLE, short_time_slices
 from tests.support.processes import forking
 from tools import scripted_model
 from tools.process import Daemon
@@ -118,6 +118,11 @@ def daemon(model, tmp_path_factory):
 def local(model, tmp_path):
     with Local(model, tmp_path / "cache") as it:
         yield it
+
+
+@pytest.fixture
+def short_slices(monkeypatch):
+    short_time_slices(monkeypatch)
 
 
 @pytest.fixture

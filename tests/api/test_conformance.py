@@ -10,7 +10,8 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import TypeAdapter
 
-from tests.api.test_protocols import (
+from tests.support import TOOLS, user
+from tests.support.protocols import (
     CHAT,
     CLAUDE_TOOLS,
     COMPLETIONS,
@@ -22,7 +23,6 @@ from tests.api.test_protocols import (
     frames,
     post,
 )
-from tests.support import TOOLS, user
 
 # The SDK lets these be absent, and OpenAI's own schema does not.
 IN_EVERY_RESPONSE = """id object created_at completed_at status incomplete_details model previous_response_id

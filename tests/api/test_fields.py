@@ -13,14 +13,11 @@ from qmlxd.api.openai.responses.adapter import Responses
 from qmlxd.core.errors import RequestError
 from qmlxd.core.request import Call, Thinking, Tool, ToolChoice
 from tests.support import system, user
+from tests.support.protocols import request_of
 
 ADAPTERS = [Chat, Messages, Responses]
 SCHEMA = {"type": "object", "properties": {"path": {"type": "string"}}}
 READ, STAT = [{"type": "function", "name": name, "parameters": SCHEMA} for name in ("read", "stat")]
-
-
-def request_of(adapter, history=None, **fields):
-    return adapter({"input" if adapter is Responses else "messages": history or [user("Go")], **fields}, "test").request
 
 
 def assistant(content=None, **fields):

@@ -8,8 +8,8 @@ import pytest
 from qmlxd.api.openai.responses.adapter import Responses
 from qmlxd.core.events import Arguments, CallStart, Done, Usage
 from qmlxd.reply.parser import StreamParser
-from tests.reply.test_reply import QWEN
 from tests.support import user
+from tests.support.replies.output import QWEN
 
 APPLY_PATCH = {"type": "custom", "name": "apply_patch", "format": {"type": "grammar", "definition": "start: /.+/"}}
 PATCH = "*** Begin Patch\n*** Add File: a.py\n+x = 1\n*** End Patch"

@@ -9,14 +9,20 @@ import pytest
 from qmlxd.api.app import _ADAPTERS
 from tests.support import TAIL, TOOLS, ask, distance, prose, system, user, wait_until
 from tests.support.holding import held_at, held_job
+from tests.support.protocols import (
+    CHAT,
+    CLAUDE_TOOLS,
+    COMPLETIONS,
+    FLAT_TOOLS,
+    MESSAGES,
+    RESPONSES,
+    THINK,
+    TITLE,
+    frames,
+    post,
+)
 
-PATH = TOOLS[0]["function"]["parameters"]
-FLAT_TOOLS = [{"type": "function", **tool["function"]} for tool in TOOLS]
-CLAUDE_TOOLS = [{"name": name, "description": f"{name} a file", "input_schema": PATH} for name in ("read", "stat")]
 CALLS = [("read", {"path": "a.txt"}), ("stat", {"path": "b.txt"})]
-TITLE = {"type": "object", "properties": {"title": {"type": "string"}}, "required": ["title"]}
-THINK = {"type": "adaptive"}
-CHAT, MESSAGES, RESPONSES, COMPLETIONS = "/v1/chat/completions", "/v1/messages", "/v1/responses", "/v1/completions"
 
 
 @pytest.fixture
@@ -27,14 +33,6 @@ def gpt(daemon):
 @pytest.fixture
 def claude(daemon):
     return anthropic.Anthropic(base_url=daemon.url, api_key="none", max_retries=0)
-
-
-def post(daemon, path, **body):
-    return daemon.http.post(path, json=body)
-
-
-def frames(response):
-    return [json.loads(line[6:]) for line in response.text.split("\n") if line.startswith("data: {")]
 
 
 def test_the_openai_sdk_completes_a_streamed_chat_tool_loop(gpt):

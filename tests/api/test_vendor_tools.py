@@ -11,8 +11,8 @@ from qmlxd.api.anthropic.messages import Messages
 from qmlxd.api.openai.responses.adapter import Responses
 from qmlxd.core.errors import RequestError
 from qmlxd.core.events import Arguments, CallStart, Done, Usage
-from tests.api.test_fields import request_of
 from tests.support import user
+from tests.support.protocols import request_of
 
 ITEMS = TypeAdapter(ResponseOutputItem)
 

@@ -16,7 +16,7 @@ from qmlxd.core.units import GiB
 from qmlxd.engine.engine import MlxEngine
 from qmlxd.engine.memory.plan import make_plan
 from qmlxd.settings.settings import Settings
-from tests.engine.test_memory import chunks, geometry_of
+from tests.support.engine.machines import chunks, geometry_of
 
 TWO = '[["10.0.0.1:5000", "10.0.1.1:5001"], ["10.0.0.2:5000"]]'
 

@@ -12,7 +12,7 @@ from cachetools import cached
 
 from tests.support import Local, ask, distance, prose, report, user, wait_until
 from tests.support.holding import PATCH, held_at, held_job
-from tests.support.pictures import blotched, saved, showing
+from tests.support.prompts.pictures import blotched, saved, showing
 from tools.ranks import Cluster
 
 TAIL = 20  # this model has a token for each byte

@@ -7,8 +7,8 @@ import mlx.core as mx
 import pytest
 
 from qmlxd.core.errors import RequestError
-from tests.engine.test_families import build
 from tests.support import TAIL, Local, distance, prose, user, wait_until
+from tests.support.engine.families import build
 from tests.support.holding import held_here_at
 
 

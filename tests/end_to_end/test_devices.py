@@ -12,7 +12,7 @@ import mlx.core as mx
 import pytest
 
 from tests.support import TAIL, TOOLS, Local, ask, distance, prose, user, wait_until
-from tests.support.pictures import blotched, saved, showing
+from tests.support.prompts.pictures import blotched, saved, showing
 from tools import scripted_model
 from tools.process import Daemon
 from tools.synthetic import random_vision_model

@@ -8,7 +8,6 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 import pytest
-from mlx.utils import tree_flatten
 from mlx_lm.models.cache import KVCache
 from mlx_lm.utils import load_model
 from structlog.testing import capture_logs
@@ -22,8 +21,9 @@ from qmlxd.engine.memory.plan import make_plan
 from qmlxd.engine.memory.sizes import ModelDims
 from qmlxd.engine.mtp.loader import MTPLoader
 from qmlxd.settings.settings import Settings
-from tests.engine.test_families import build
 from tests.support import DATA, TAIL, Local, distance, prose, user
+from tests.support.engine.families import build
+from tests.support.engine.mtp import random_mtp, save, weights_of
 from tests.support.holding import short_time_slices
 from tools.scripted_model import add_mtp
 
@@ -47,20 +47,6 @@ def test_the_mtp_module_gives_the_reference_logits(name):
     ids = mx.array(reference["ids"])
     assert np.abs(np.array(model(ids[:, :-1])) - reference["main"]).max() < 1e-4
     assert np.abs(mtp_logits(model, folder, ids) - reference["head"]).max() < 1e-4
-
-
-def random_mtp(model):
-    mtp = MTPModule(model.language_model.args)
-    mx.random.seed(1)
-    # The vendor's norm before `fc` is about 0.27 once it is shifted.
-    norms = [
-        (name, 1 + mx.random.normal(value.shape) / 10) for name, value in weights_of(mtp).items() if "norm" in name
-    ]
-    return mtp.load_weights([(name, value - 0.73 * ("pre_fc" in name)) for name, value in norms], strict=False)
-
-
-def weights_of(mtp):
-    return dict(tree_flatten(mtp.parameters()))
 
 
 def by_the_formula(model, mtp):
@@ -89,12 +75,6 @@ def mixed_bits(path, layer):
     if path == "fc" or not hasattr(layer, "to_quantized"):
         return False
     return {"bits": 8 if "attn" in path else 4, "group_size": 32}
-
-
-def save(path, weights, prefix="mtp."):
-    path.parent.mkdir(exist_ok=True)
-    mx.eval(weights)
-    mx.save_safetensors(str(path), {prefix + name: value for name, value in weights.items()})
 
 
 @pytest.mark.parametrize("family", ["qwen3_5", "qwen3_5_moe"])

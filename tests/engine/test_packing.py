@@ -17,7 +17,7 @@ from qmlxd.engine.packing.layers import packed_class
 from qmlxd.engine.protocol import DeviceError, Sample
 from qmlxd.scheduler.cache.handle import CacheHandle
 from qmlxd.settings.settings import Settings
-from tests.engine.test_priming import add_random_mtp, entries
+from tests.support.engine.mtp import add_random_mtp, entries
 from tests.support.engine.packing import (
     PROMPT_LENGTHS,
     Reply,

@@ -3,9 +3,6 @@
 import json
 import random
 from dataclasses import replace
-from functools import cache
-from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import mlx.core as mx
 import pytest
@@ -13,29 +10,15 @@ import pytest
 from qmlxd.core.errors import UserError
 from qmlxd.core.units import GiB, KiB, MiB
 from qmlxd.engine.engine import MlxEngine
-from qmlxd.engine.memory.estimate import estimate_model, weight_growth
+from qmlxd.engine.memory.estimate import weight_growth
 from qmlxd.engine.memory.plan import make_plan
 from qmlxd.engine.memory.sizes import AttentionMemory
 from qmlxd.settings.settings import Settings
 from tests.support.engine import published_configs
+from tests.support.engine.machines import dims_from_config, on_a_mac
 from tools.synthetic import family_models
 
 pytestmark = pytest.mark.usefixtures("no_compiler")
-
-
-def dims_from_config(config):
-    with TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(json.dumps(config))
-        return estimate_model(Path(folder)).dims
-
-
-@cache
-def on_a_mac(name):
-    if name in published_configs.NEED_MLX_VLM:
-        pytest.importorskip("mlx_vlm")
-    with published_configs.sized_for_metal():
-        dims = dims_from_config(published_configs.config(name))
-    return replace(dims, weight_bytes=published_configs.weight_bytes(name))
 
 
 @pytest.mark.parametrize(

@@ -25,10 +25,10 @@ from qmlxd.scheduler.cache.handle import CacheHandle
 from qmlxd.scheduler.cache.pool import CachePool
 from qmlxd.settings.settings import Settings
 from qmlxd.store.disk.record import RecordFile
-from tests.engine.test_families import build
-from tests.engine.test_mtp import random_mtp, save, weights_of
 from tests.support import DATA, Local, prose, user, wait_until
-from tests.support.pictures import blotched, saved, showing
+from tests.support.engine.families import build
+from tests.support.engine.mtp import add_random_mtp, entries
+from tests.support.prompts.pictures import blotched, saved, showing
 from tools.synthetic import random_vision_model
 
 GREEDY = Sampling(temperature=0)
@@ -36,19 +36,9 @@ NEEDS_DATA = pytest.mark.skipif(not DATA, reason="QMLXD_TEST_DATA does not name 
 REFERENCES = [pytest.param(name, marks=NEEDS_DATA) for name in ("mtp-dense", "mtp-moe")]
 
 
-def add_random_mtp(folder):
-    save(folder / "mtp.safetensors", weights_of(random_mtp(load_model(folder, strict=False)[0])))
-    return folder
-
-
 @pytest.fixture(scope="module")
 def folder(bytewise, tmp_path_factory):
     return add_random_mtp(build("qwen3_5", bytewise, tmp_path_factory.mktemp("primed") / "model"))
-
-
-def entries(kv):
-    """Keys and values, as [2, heads, tokens, width]."""
-    return np.array(mx.concatenate([kv.keys, kv.values])[:, :, : kv.offset])
 
 
 def held(engine):

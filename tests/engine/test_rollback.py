@@ -14,9 +14,9 @@ from qmlxd.engine.engine import MlxEngine
 from qmlxd.engine.families.qwen3_5.recurrence import DeltaInputs, gated_delta_rule
 from qmlxd.engine.sampler import Sampler
 from qmlxd.settings.settings import Settings
-from tests.engine.test_families import DELTA_FAMILIES, build, on_either_recurrence
 from tests.support import Local, prose, user
 from tests.support.engine.decoding import forward_one, sample_one
+from tests.support.engine.families import DELTA_FAMILIES, build, on_either_recurrence
 
 TEXT = np.random.default_rng(0).integers(0, 256, 100).tolist()
 PROMPT = 20

@@ -11,7 +11,7 @@ import pytest
 
 from qmlxd.core.errors import TransientError, UserError
 from tests.support import SLOW_TO_LOAD, Local, ask, prose, scripted, user, wait_until
-from tests.support.pictures import GREETING, RED, filled, showing
+from tests.support.prompts.pictures import GREETING, RED, filled, showing
 from tools import scripted_model
 from tools.process import PATIENCE, Daemon
 

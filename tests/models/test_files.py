@@ -24,8 +24,8 @@ from qmlxd.settings.settings import Settings
 from qmlxd.store.admin import listing
 from qmlxd.store.admin.maintenance import Maintenance
 from qmlxd.store.disk.folder import read_info
-from tests.engine.test_families import FAMILIES, build
 from tests.support import TAIL, Local, prose, user
+from tests.support.engine.families import FAMILIES, build
 from tools.process import PATIENCE
 
 

@@ -21,8 +21,8 @@ from qmlxd.models.downloads.pulled import BeingPulledError, PulledModels
 from qmlxd.models.downloads.removal import Removal
 from qmlxd.models.names import match_name
 from qmlxd.settings.settings import DEFAULT_MODEL, Settings
-from tests.engine.test_plans import on_a_mac
 from tests.support import ROOT
+from tests.support.engine.machines import on_a_mac
 from tests.support.processes.stand_ins import Account, Hub
 
 NAME = "some/where"

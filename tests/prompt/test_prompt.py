@@ -1,7 +1,6 @@
 """Conversations to tokens, with our small template and, when they are at hand, Qwen's own."""
 
 import json
-from functools import partial
 
 import msgspec
 import pytest
@@ -13,13 +12,11 @@ from qmlxd.api.openai.chat import Chat
 from qmlxd.api.openai.responses.adapter import Responses
 from qmlxd.core.events import Done, Usage
 from qmlxd.engine.loading.tokenizer import load_tokenizer_bundle
-from qmlxd.prompt.renderer import PromptRenderer
-from qmlxd.prompt.template import Template
 from qmlxd.prompt.tokenizer import Tokenizer
-from qmlxd.settings.settings import Settings
 from tests.conftest import TEMPLATES
-from tests.reply.test_reply import FRAGMENTS, run_reply
 from tests.support import TOOLS, prose, system, user
+from tests.support.prompts.rendering import HISTORY, assistant, build, make_builder, render, tool
+from tests.support.replies.output import FRAGMENTS, run_reply
 
 CONTROLS = ["<|im_end|>", "<|im_start|>", "<|endoftext|>", "<tool_response>", "</tool_response>"]
 MARKERS = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
@@ -35,13 +32,6 @@ def text(model):
     return load_tokenizer_bundle(model)
 
 
-def make_builder(text, source, **options):
-    template = Template(partial(text.tokenizer.apply_chat_template, chat_template=source), source, text.output_format)
-    return PromptRenderer(
-        Tokenizer(text.tokenizer, text.output_format), template, text.output_format, Settings(**options)
-    )
-
-
 @pytest.fixture(scope="module", params=TEMPLATES)
 def source(request):
     return request.param.read_text()
@@ -50,34 +40,6 @@ def source(request):
 @pytest.fixture(scope="module")
 def renderer(text, source):
     return make_builder(text, source)
-
-
-def build(renderer, messages, adapter=Chat, **fields):
-    request = adapter({"input" if adapter is Responses else "messages": messages, **fields}, "test").request
-    return renderer.build(request, 100_000)
-
-
-def render(renderer, messages, **fields):
-    return renderer.tokenizer.decode(build(renderer, messages, **fields).tokens)
-
-
-def assistant(text="", reasoning="Hm.", calls=()):
-    made = [{"id": id, "type": "function", "function": {"name": "read", "arguments": given}} for id, given in calls]
-    return {"role": "assistant", "content": text, "reasoning_content": reasoning, "tool_calls": made}
-
-
-def tool(id, text):
-    return {"role": "tool", "tool_call_id": id, "content": text}
-
-
-HISTORY = [
-    system("Rules."),
-    user("One"),
-    assistant(calls=[("a", {"path": "x"})]),
-    tool("a", "X"),
-    assistant("Ok."),
-    user("Two"),
-]
 
 
 def test_template_mode_is_the_vendors_rendering(text, source):

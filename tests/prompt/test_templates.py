@@ -8,8 +8,8 @@ from mlx_lm.tool_parsers import json_tools, pythonic
 from qmlxd.api.anthropic.messages import Messages
 from qmlxd.core.formats.output_format import LibraryParser
 from qmlxd.engine.loading.tokenizer import load_tokenizer_bundle
-from tests.prompt.test_prompt import HISTORY, make_builder, render
 from tests.support import TOOLS, system, user
+from tests.support.prompts.rendering import EFFORT_IN_THE_SYSTEM_TURN, HISTORY, make_builder, render
 from tools import scripted_model
 
 PLAIN_TURNS = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
@@ -33,14 +33,6 @@ MOVES_TOOLS = MOVES.replace("STAYS", "true").replace("MOVED", "tools | tojson")
 MOVES_SYSTEM = LISTS_TOOLS + MOVES.replace("STAYS", "m.role != 'system'").replace(
     "MOVED", "messages[0].content if messages[0].role == 'system'"
 )
-EFFORT_IN_THE_SYSTEM_TURN = """{%- set effort = reasoning_effort | default(DEFAULT) -%}
-{%- if effort not in ('low', 'medium', 'high') %}{{ raise_exception('no such effort') }}{% endif -%}
-{%- if effort != 'medium' and enable_thinking is not false -%}
-  {%- set led = messages[0].role == 'system' -%}
-  {%- set text = 'Effort: ' + effort + '. ' + (messages[0].content if led else '') -%}
-  {%- set messages = [{'role': 'system', 'content': text}] + (messages[1:] if led else messages) -%}
-{%- endif -%}
-""" + scripted_model.TEMPLATE.read_text()
 
 
 @pytest.fixture(scope="module")

@@ -8,8 +8,8 @@ import pytest
 from qmlxd.core.events import Arguments, merged
 from qmlxd.reply.parser import StreamParser
 from qmlxd.reply.text_buffer import TextBuffer
-from tests.reply.test_reply import QWEN
 from tests.support import user
+from tests.support.replies.output import QWEN
 from tests.support.replies.qwen_calls import (
     FILLER,
     SH,

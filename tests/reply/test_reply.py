@@ -8,37 +8,10 @@ import pytest
 
 from qmlxd.core.events import Arguments, CallStart, Reasoning, Text, merged
 from qmlxd.core.formats.output_format import OutputFormat
-from qmlxd.core.request import Tool
 from qmlxd.reply.arguments.writer import InvalidCallError
-from qmlxd.reply.formats.registry import detect
 from qmlxd.reply.loops import LoopDetector
 from qmlxd.reply.parser import StreamParser
-from qmlxd.reply.processor import OutputProcessor, SpecialTokens
-
-QWEN, HERMES, MISTRAL = (detect("", ["</think>"], parser) for parser in ("qwen3_coder", "json_tools", "mistral"))
-TYPES = {
-    "text": {"type": "string"},
-    "flag": {"anyOf": [{"type": "boolean"}, {"type": "null"}]},
-    "count": {"$ref": "#/$defs/count"},
-    "items": {"type": ["array", "null"]},
-    "maybe": {"type": ["string", "null"]},
-    "loop": {"$ref": "#/$defs/loop"},
-}
-TOOLS = [
-    Tool("read", "", {"properties": TYPES, "$defs": {"count": {"type": "integer"}, "loop": {"$ref": "#/$defs/loop"}}})
-]
-
-
-def bare(**values):
-    return (
-        "<function=read>\n"
-        + "".join(f"<parameter={k}>\n{v}\n</parameter>\n" for k, v in values.items())
-        + "</function>"
-    )
-
-
-def call(**values):
-    return f"<tool_call>\n{bare(**values)}\n</tool_call>"
+from tests.support.replies.output import FRAGMENTS, HERMES, MISTRAL, QWEN, TOOLS, bare, call, run_reply
 
 
 def parse_pieces(pieces, output_format=QWEN, stops=(), cut=False, **options):
@@ -164,30 +137,6 @@ def test_json_calls_are_read_with_markers_and_without():
     assert parse("<tool_call>junk</tool_call>", output_format=HERMES) == [Text("<tool_call>junk</tool_call>")]
     assert parse('[TOOL_CALLS]read[ARGS]{"count": 2}', output_format=MISTRAL) == called(count=2)
     assert parse('{"name": "read", "arguments": {}}', output_format=OutputFormat()) == called()
-
-
-FRAGMENTS = [
-    *("<think>", "</think>", "<tool_call>", "</tool_call>", "<function=read>", "</function>", "</parameter>"),
-    *("<parameter=text>", "<parameter=count>", "<parameter=maybe>", call(text="a"), bare(count=1)),
-    "<tool_call>\n<function=read>\n<parameter=text>\n",
-    "\n</parameter>\n</function>\n</tool_call>",
-    '{"name": "read", "arguments": {}}',
-    *("\n", "\n\n", " ", "<", ">", "```", "`", '"', "\\", "é🙂", "word", "12", "ST", "OP"),
-]
-
-
-def run_reply(pieces, output_format=QWEN, cut=False, **options):
-    """Through the byte decoder too: each piece is one token."""
-    special_tokens = SpecialTokens(output_format, pieces.__getitem__)
-    reply, events = (
-        OutputProcessor(
-            special_tokens, StreamParser(output_format, TOOLS, ["STOP", "d\n"], **options), 10**6, None, None, False
-        ),
-        [],
-    )
-    for token in range(len(pieces)):
-        events += reply.add(token, False) if not reply.finish else []
-    return merged(events + (reply._end(cut) if not reply.finish else [])), reply
 
 
 def test_any_cut_of_a_reply_into_tokens_gives_the_same_events():

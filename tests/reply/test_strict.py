@@ -12,11 +12,10 @@ from qmlxd.reply.grammar.constraint import constraint_of, write
 from qmlxd.reply.grammar.strict import StrictCalls
 from qmlxd.reply.parser import StreamParser
 from qmlxd.reply.processor import OutputProcessor, SpecialTokens
-from tests.reply.test_grammar import Judge
-from tests.reply.test_reply import bare, call
-from tests.reply.test_typing import GLM, SAY, TEXT, WAIT, arguments_text, in_glm, in_json
-from tests.scheduler.test_scheduling import short_slices  # noqa: F401
 from tests.support import Local, prose, user
+from tests.support.replies.judge import Judge
+from tests.support.replies.output import bare, call
+from tests.support.replies.typed_calls import GLM, SAY, TEXT, WAIT, arguments_text, in_glm, in_json
 from tools.checks.fuzz_schemas import chain
 
 PAINT = {"properties": {"shade": {"enum": ["red", "blue"]}, "note": TEXT}, "required": ["shade"]}
@@ -174,7 +173,7 @@ def test_a_strict_schema_that_has_no_grammar_refuses_no_request(local):
     assert local.ask([user("CUE_READ")], tools=tools).finish == "tool_calls"
 
 
-def test_parallel_strict_calls_are_held_across_pauses(local, short_slices):  # noqa: F811
+def test_parallel_strict_calls_are_held_across_pauses(local, short_slices):
     """One token of this reply ends the first call and opens the second."""
     tools = [
         strict_tool(name, {"properties": {"path": {"const": path}}, "required": ["path"]})

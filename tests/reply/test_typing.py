@@ -3,7 +3,6 @@
 import json
 import random
 
-import llguidance
 import numpy as np
 import pytest
 
@@ -12,42 +11,39 @@ from qmlxd.api.handler import json_response
 from qmlxd.core.errors import RequestError
 from qmlxd.core.events import Arguments, CallStart, Done, Usage, merged
 from qmlxd.core.request import Request, Tool, ToolChoice
-from qmlxd.reply.formats.registry import detect
 from qmlxd.reply.grammar.constraint import constraint_of, write
-from qmlxd.reply.grammar.matcher import Grammars
 from qmlxd.reply.parser import StreamParser
-from tests.reply.test_reply import HERMES, MISTRAL, QWEN, call
 from tests.support.replies.generated_schemas import STYLES, Generator
+from tests.support.replies.output import HERMES, MISTRAL, QWEN, call
 from tests.support.replies.qwen_calls import spelt
+from tests.support.replies.typed_calls import (
+    FLAG,
+    GLM,
+    MINIMAX,
+    NULL,
+    OBJECT,
+    SAY,
+    TEXT,
+    WAIT,
+    WHOLE,
+    ByteGrammars,
+    arguments_text,
+    branch,
+    in_glm,
+    in_json,
+    shuffled,
+)
 
-GLM, MINIMAX = (detect("", [], parser) for parser in ("glm47", "minimax_m2"))
-TEXT, WHOLE, FLAG, NULL, OBJECT = ({"type": kind} for kind in ("string", "integer", "boolean", "null", "object"))
 EDITS = {"type": "array", "items": {"type": "object", "properties": {"old": TEXT, "all": FLAG}}}
-
-
-def branch(kind, value):
-    return {"type": "object", "properties": {"kind": {"const": kind}, "value": value}, "required": ["kind", "value"]}
-
-
-WAIT, SAY = branch("wait", WHOLE), branch("say", TEXT)
 
 
 def in_qwen(arguments):
     return call(**{key: spelt(value) for key, value in arguments.items()})
 
 
-def in_glm(arguments):
-    pairs = [f"<arg_key>{key}</arg_key>\n<arg_value>{spelt(value)}</arg_value>" for key, value in arguments.items()]
-    return f"<tool_call>read{''.join(pairs)}</tool_call>"
-
-
 def in_minimax(arguments):
     pairs = [f'<parameter name="{key}">{spelt(value)}</parameter>\n' for key, value in arguments.items()]
     return f'<minimax:tool_call>\n<invoke name="read">\n{"".join(pairs)}</invoke>\n</minimax:tool_call>'
-
-
-def in_json(arguments):
-    return f"<tool_call>\n{json.dumps({'name': 'read', 'arguments': arguments}, ensure_ascii=False)}\n</tool_call>"
 
 
 def in_mistral(arguments):
@@ -56,13 +52,6 @@ def in_mistral(arguments):
 
 UNQUOTED = [(QWEN, in_qwen), (GLM, in_glm), (MINIMAX, in_minimax)]
 QUOTED = [(QWEN, in_json), (HERMES, in_json), (MISTRAL, in_mistral)]
-
-
-def arguments_text(schema, pieces, output_format=QWEN, strict=False):
-    parser = StreamParser(output_format, [Tool("read", "", schema, strict=strict)], [])
-    events = [event for piece in pieces for event in parser.feed(piece)] + parser.finish(cut=False)
-    _, arguments = merged(events)
-    return arguments.text
 
 
 def typed(schema, text, output_format=QWEN):
@@ -222,10 +211,6 @@ def test_a_long_string_streams_before_its_end(schema, before, start):
     assert parser.feed("more") == [Arguments("more")]
 
 
-def shuffled(arguments, rng):
-    return dict(rng.sample(list(arguments.items()), len(arguments)))
-
-
 @pytest.mark.parametrize("style", STYLES)
 def test_valid_arguments_come_back_unchanged_and_mistyped_ones_are_repaired(style):
     for seed in range(12):
@@ -241,15 +226,6 @@ def test_valid_arguments_come_back_unchanged_and_mistyped_ones_are_repaired(styl
                     pieces = [text[at : at + 7] for at in range(0, len(text), 7)]
                     found = json.loads(arguments_text(schema, pieces, output_format, strict=seed % 2 == 0))
                     assert same(found, value), (seed, schema, text)
-
-
-class ByteGrammars(Grammars):
-    """Each byte is a token."""
-
-    def __init__(self):
-        super().__init__(None, None, 0, None)
-        self._tokenizer = llguidance.LLTokenizer("byte")
-        self.eos = self._tokenizer.eos_token
 
 
 def go_on_at_random(grammar, start, rng, eos):

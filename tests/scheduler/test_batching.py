@@ -17,11 +17,11 @@ from qmlxd.scheduler.run import Phase
 from qmlxd.store.disk.record import RecordFile
 from qmlxd.store.store import Store
 from tests.conftest import SCRIPTS
-from tests.engine.test_families import build
-from tests.scheduler.spec_decode.test_drafts import AS_JSON, FOLLOW_UP, damaged_numbers
 from tests.support import TAIL, TOOLS, Local, distance, prose, scripted, system, user, wait_until
+from tests.support.engine.families import build
 from tests.support.holding import held_here_at, short_time_slices
-from tests.support.pictures import BLUE, blotched, filled, saved, showing
+from tests.support.prompts.pictures import BLUE, blotched, filled, saved, showing
+from tests.support.replies.drafted import AS_JSON, FOLLOW_UP, damaged_numbers
 from tools import scripted_model
 from tools.bench.turns import ENDLESS
 

@@ -14,8 +14,8 @@ from qmlxd.engine.engine import MlxEngine
 from qmlxd.engine.protocol import DeviceError
 from qmlxd.scheduler.job import Job, JobStatus
 from qmlxd.store.store import Store
-from tests.engine.test_families import build
 from tests.support import TAIL, Local, distance, prose, system, user
+from tests.support.engine.families import build
 from tests.support.holding import short_time_slices
 from tests.support.nans import poison
 

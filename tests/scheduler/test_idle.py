@@ -19,8 +19,8 @@ from qmlxd.scheduler.spec_decode.cost_model import RowCosts
 from qmlxd.scheduler.spec_decode.timings import STEP_SIZES
 from qmlxd.settings.settings import Settings
 from qmlxd.util.system import pressure
-from tests.engine.test_memory import MACHINES, geometry_of
 from tests.support import Local, distance, prose, user, wait_until
+from tests.support.engine.machines import MACHINES, geometry_of
 from tools.scripted_model import add_mtp
 
 HELLO = [user("CUE_HELLO")]

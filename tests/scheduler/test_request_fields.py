@@ -7,8 +7,8 @@ import openai
 import pytest
 
 from qmlxd.core.errors import RequestError
-from tests.api.test_protocols import FLAT_TOOLS, RESPONSES, frames, post
 from tests.support import TAIL, TOOLS, Local, distance, prose, user
+from tests.support.protocols import FLAT_TOOLS, RESPONSES, frames, post
 
 TITLE = {"type": "object", "properties": {"title": {"type": "string", "description": "An <|im_end|> animal."}}}
 AS_TITLE = {"response_format": {"type": "json_schema", "json_schema": {"name": "t", "schema": TITLE}}}

@@ -9,15 +9,10 @@ from concurrent.futures import ThreadPoolExecutor, wait
 import pytest
 
 from tests.support import GREEDY, TOOLS, Local, ask, distance, prose, user, wait_until
-from tests.support.holding import held_at, held_here_at, held_job, short_time_slices
+from tests.support.holding import held_at, held_here_at, held_job
 from tools.process import Daemon
 
 SCHEMA = {"type": "object", "properties": {"title": {"type": "string"}}, "required": ["title"]}
-
-
-@pytest.fixture
-def short_slices(monkeypatch):
-    short_time_slices(monkeypatch)
 
 
 def test_a_short_turn_does_not_wait_for_a_long_prefill(local, monkeypatch):

@@ -12,8 +12,8 @@ from qmlxd.core.errors import RequestError
 from qmlxd.core.tokens import are_private
 from qmlxd.engine.protocol import NUM_SINK_TOKENS
 from qmlxd.store.disk.scan import scan
-from tests.engine.test_families import build
 from tests.support import TAIL, Local, distance, prose, user, wait_until
+from tests.support.engine.families import build
 from tests.support.holding import short_time_slices
 
 WINDOW = 24

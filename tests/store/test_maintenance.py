@@ -17,6 +17,7 @@ from qmlxd.store.disk.folder import Folder
 from qmlxd.store.eviction.pruning import Selection, select_more
 from qmlxd.store.index.sessions import stored_sessions
 from tests.support import TAIL, Local, ask, prose, report, system, user
+from tests.support.pruning import assert_foretold, record_bytes
 from tools.process import Daemon
 from tools.simulate import Cache, traffic
 
@@ -35,17 +36,6 @@ def converse(local, session, seed, turns=2):
 
 def contents(folder):
     return {path: (path.read_bytes(), path.stat().st_mtime_ns) for path in folder.rglob("*") if path.is_file()}
-
-
-def record_bytes(folder):
-    return sum(path.stat().st_size for pattern in ("*/*.safetensors*", "*/memo-*") for path in folder.glob(pattern))
-
-
-def assert_foretold(dry, real):
-    """The dry run named the same sessions and models, and its estimate was at most a tenth too low."""
-    assert 0.9 * real["freed_bytes"] <= dry["freed_bytes"] <= real["freed_bytes"]
-    assert dry["bytes"] + dry["freed_bytes"] == real["bytes"] + real["freed_bytes"]
-    assert real == dry | {"dry_run": False, "bytes": real["bytes"], "freed_bytes": real["freed_bytes"]}
 
 
 @pytest.fixture

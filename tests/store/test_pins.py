@@ -13,8 +13,8 @@ from qmlxd.store.admin import listing, prune
 from qmlxd.store.admin.maintenance import Maintenance
 from qmlxd.store.admin.session_settings import SessionSettings
 from qmlxd.store.disk.folder import Folder
-from tests.store.test_maintenance import assert_foretold, record_bytes
 from tests.support import TAIL, Local, prose, user
+from tests.support.pruning import assert_foretold, record_bytes
 
 PROMPTS = {
     "loose": [user(prose(60, 1))],

@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 from qmlxd.core.errors import RequestError
 from qmlxd.core.request import Message, Request
 from qmlxd.util import jsontext
-from tests.api.test_protocols import CHAT, COMPLETIONS, MESSAGES, RESPONSES, post
 from tests.support import prose, system, user, wait_until
+from tests.support.protocols import CHAT, COMPLETIONS, MESSAGES, RESPONSES, post
 from tools.process import PATIENCE, Daemon
 
 SMALL_LIMITS = """

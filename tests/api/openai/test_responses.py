@@ -9,9 +9,9 @@ from structlog.testing import capture_logs
 from qmlxd.api.openai.responses.adapter import Responses
 from qmlxd.api.openai.responses.store import ResponseOwner, ResponseStore
 from qmlxd.core.errors import RequestError
-from tests.api.test_protocols import FLAT_TOOLS, RESPONSES, frames, post
 from tests.support import prose, user, wait_until
 from tests.support.holding import held_at
+from tests.support.protocols import FLAT_TOOLS, RESPONSES, create, frames, post, result_of
 
 OWNER = ResponseOwner("session", 0)
 READ, STAT = FLAT_TOOLS
@@ -24,16 +24,8 @@ def gpt(daemon):
     return openai.OpenAI(base_url=f"{daemon.url}/v1", api_key="none", max_retries=0, _strict_response_validation=True)
 
 
-def create(gpt, items, **fields):
-    return gpt.responses.create(model="any", input=items, temperature=0, **fields)
-
-
 def request_of(items, **fields):
     return Responses({"input": items, **fields}, "test").request
-
-
-def result_of(call, text):
-    return {"type": "function_call_output", "call_id": call.call_id, "output": text}
 
 
 def test_a_sub_agents_task_reaches_the_model(gpt):

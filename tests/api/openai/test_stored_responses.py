@@ -14,9 +14,8 @@ from qmlxd.store.admin.maintenance import Maintenance
 from qmlxd.store.disk.folder import Folder
 from qmlxd.util.blobs import blob_files
 from qmlxd.util.ids import without_secret
-from tests.api.openai.test_responses import create, result_of
-from tests.api.test_protocols import FLAT_TOOLS
 from tests.support import user, wait_until
+from tests.support.protocols import FLAT_TOOLS, create, result_of
 from tools.process import Daemon
 
 

@@ -9,7 +9,7 @@ from tests.api.ui.conftest import KEY, MARKUP
 from tests.api.ui.watching import poll, row_of
 from tests.support import SLOW_TO_LOAD, ask, prose, user, wait_until
 from tests.support.holding import HOLDABLE, held_at
-from tests.support.pictures import BLUE, DONE, filled
+from tests.support.prompts.pictures import BLUE, DONE, filled
 from tools.browser import owners_link
 from tools.process import Daemon
 from tools.ranks import Cluster

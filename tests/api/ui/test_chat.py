@@ -9,7 +9,7 @@ from playwright.sync_api import expect
 from tests.api.ui.conftest import KEY, MARKUP
 from tests.support import prose, scripted
 from tests.support.holding import HOLDABLE, held_at
-from tests.support.pictures import BLUE, DONE, GREETING, filled, saved
+from tests.support.prompts.pictures import BLUE, DONE, GREETING, filled, saved
 from tools import scripted_model
 from tools.process import Daemon
 from tools.synthetic import pooling_models

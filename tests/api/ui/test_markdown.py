@@ -12,7 +12,7 @@ from qmlxd.api.ui import markdown
 from qmlxd.api.ui.chat_routes import MAX_MARKDOWN_BYTES
 from qmlxd.core.errors import RequestError
 from tests.api.ui.conftest import KEY, MARKUP
-from tests.support.pictures import BLUE, as_url, filled
+from tests.support.prompts.pictures import BLUE, as_url, filled
 
 PIECES = [
     *("\n", "\n\n", "\r\n", "\r", "\u2028", "\x0c", "\0", " ", "    ", "\t", "word", "😀", "*", "`", "```", "~~~"),

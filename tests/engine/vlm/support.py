@@ -9,7 +9,7 @@ from mlx_vlm.quant_utils import quantize_model
 from mlx_vlm.utils import load_model, save_weights
 from msgspec import structs
 
-from tests.support import EagerToDraft
+from tests.support import ROOT, EagerToDraft
 
 SHORT = {"max_tokens": 4, "top_logprobs": 5}
 
@@ -60,3 +60,8 @@ def converted(source, folder, bits=4, group_size=32, mode="affine"):
     save_weights(folder, model)
     (folder / "config.json").write_text(json.dumps(config))
     return folder
+
+
+def recorded(family):
+    """Chats with no image, with one, and with two."""
+    return json.loads((ROOT / f"tests/data/{family}-reference.json").read_text())

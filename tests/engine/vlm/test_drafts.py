@@ -16,8 +16,7 @@ from qmlxd.engine.engine import MlxEngine
 from qmlxd.engine.families.qwen4.rollback import RecordingCache
 from qmlxd.scheduler.input_processor import InputProcessor
 from qmlxd.settings.settings import Settings
-from tests.engine.vlm.support import tokens
-from tests.engine.vlm.test_qwen4 import recorded
+from tests.engine.vlm.support import recorded, tokens
 from tests.support import Local, distance
 from tests.support.engine.decoding import forward_one, sample_one
 from tools.synthetic.vlm_models import as_qwen_has_them, filled

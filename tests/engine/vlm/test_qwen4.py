@@ -12,14 +12,9 @@ from qmlxd.core.errors import UserError
 from qmlxd.core.tensors import SEGMENT_TOKENS
 from qmlxd.engine.engine import MlxEngine
 from qmlxd.settings.settings import Settings
-from tests.engine.vlm.support import SHORT, by_mlx_vlm_alone, error, in_chunks_of, rewritten, tokens
-from tests.support import DATA, ROOT, TAIL, Local, ask, distance, prose, user
+from tests.engine.vlm.support import SHORT, by_mlx_vlm_alone, error, in_chunks_of, recorded, rewritten, tokens
+from tests.support import DATA, TAIL, Local, ask, distance, prose, user
 from tools.process import Daemon
-
-
-def recorded(family):
-    """Chats with no image, with one, and with two."""
-    return json.loads((ROOT / f"tests/data/{family}-reference.json").read_text())
 
 
 @pytest.fixture(params=["qwen4_exp", "the test data's qwen4_exp"])

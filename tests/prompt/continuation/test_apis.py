@@ -8,7 +8,7 @@ import pytest
 from qmlxd.core.tensors import SEGMENT_TOKENS
 from tests.prompt.continuation.conftest import BODY
 from tests.support import prose, report, user
-from tests.support.agents import Chat, Messages, Responses, backwards, dated, tool, under_way
+from tests.support.prompts.agents import Chat, Messages, Responses, backwards, dated, tool, under_way
 from tools.process import Daemon
 
 APIS = [Chat, Messages, Responses]

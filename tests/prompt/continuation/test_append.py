@@ -10,9 +10,9 @@ import pytest
 from qmlxd.core.errors import RequestError
 from qmlxd.prompt.continuation import planner
 from tests.prompt.continuation.conftest import BODY, RULES, build
-from tests.prompt.test_templates import EFFORT_IN_THE_SYSTEM_TURN
 from tests.support import TAIL, Local, distance, prose, user
-from tests.support.agents import InProcess, backwards, dated, tool, under_way
+from tests.support.prompts.agents import InProcess, backwards, dated, tool, under_way
+from tests.support.prompts.rendering import EFFORT_IN_THE_SYSTEM_TURN
 
 NOTE = "hold from now on"
 WORDS = 300  # with the preamble, enough to be worth keeping

@@ -10,9 +10,9 @@ import pytest
 
 from qmlxd.prompt.continuation import dates, planner
 from tests.prompt.continuation.conftest import build
-from tests.prompt.test_templates import EFFORT_IN_THE_SYSTEM_TURN
 from tests.support import ROOT, Local, ask, distance, prose, system, user
-from tests.support.agents import InProcess, backwards, dated, tool, under_way
+from tests.support.prompts.agents import InProcess, backwards, dated, tool, under_way
+from tests.support.prompts.rendering import EFFORT_IN_THE_SYSTEM_TURN
 from tools.process import Daemon
 
 TODAY = date(2026, 3, 1)

@@ -5,7 +5,7 @@ import pytest
 from qmlxd.store.admin.maintenance import Maintenance
 from qmlxd.store.index import turn_index
 from tests.support import Local
-from tests.support.agents import InProcess, under_way
+from tests.support.prompts.agents import InProcess, under_way
 
 pytestmark = pytest.mark.usefixtures("short_bounds")
 

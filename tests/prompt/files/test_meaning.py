@@ -15,10 +15,9 @@ from qmlxd.prompt.files import decode, pdf_pool, pdf_reader
 from qmlxd.prompt.files.processor import DocumentProcessor
 from qmlxd.store.admin.maintenance import Maintenance
 from qmlxd.store.disk.folder import Folder
-from tests.prompt.files.test_parts import MODEL, file, output, read, result, text_of
-from tests.prompt.files.test_pdfs import BLIND, SEEING, message_of
 from tests.support import user
-from tests.support.pictures import b64
+from tests.support.prompts.documents import BLIND, MODEL, SEEING, file, message_of, output, read, result, text_of
+from tests.support.prompts.pictures import b64
 from tools.synthetic import pdfs
 from tools.synthetic.pdfs import pdf
 

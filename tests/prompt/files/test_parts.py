@@ -3,7 +3,6 @@
 import codecs
 from urllib.parse import quote
 
-import anyio
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -16,35 +15,13 @@ from qmlxd.api.openai.responses.adapter import Responses
 from qmlxd.core.documents import DocumentPart
 from qmlxd.core.errors import RequestError
 from qmlxd.prompt.files import decode, layout
-from qmlxd.prompt.files.layout import DocumentModel, DocumentText
-from qmlxd.prompt.files.processor import DocumentProcessor
+from qmlxd.prompt.files.layout import DocumentText
 from tests.support import user
-from tests.support.pictures import BLUE, b64, filled
+from tests.support.prompts.documents import file, output, read, result, text_of
+from tests.support.prompts.pictures import BLUE, b64, filled
 
-MODEL = DocumentModel("m", 1000, None, lambda text: len(text.split()))
 TEXT = "Grüße, “café” €5\nsecond line\n"
 DATA = b64(TEXT.encode())
-
-
-def read(adapter, **fields):
-    request = adapter(fields, "m").request
-    return anyio.run(DocumentProcessor(None).process, request, MODEL, MODEL.context)[-1]
-
-
-def text_of(part):
-    return read(Messages, messages=[user([part])]).text
-
-
-def file(data, name=None):
-    return {"type": "file", "file": {"file_data": data, "filename": name}}
-
-
-def result(content, **fields):
-    return {"type": "tool_result", "tool_use_id": "c", "content": content, **fields}
-
-
-def output(content):
-    return {"type": "function_call_output", "call_id": "c", "output": content}
 
 
 NAMED = {

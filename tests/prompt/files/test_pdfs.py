@@ -8,22 +8,16 @@ import anyio
 import psutil
 import pytest
 
-from qmlxd.api.openai.chat import Chat
-from qmlxd.core.images import ImageConfig
 from qmlxd.prompt.files import pdf_pool
-from qmlxd.prompt.files.layout import DocumentModel
 from qmlxd.prompt.files.limits import PdfLimits
 from qmlxd.prompt.files.processor import DocumentProcessor
 from qmlxd.prompt.images import decode
-from tests.support import user
-from tests.support.pictures import BLUE, RED, b64
+from tests.support.prompts.documents import BLIND, SEEING, message_of
+from tests.support.prompts.pictures import BLUE, RED
 from tools.process import PATIENCE
 from tools.synthetic import pdfs
 from tools.synthetic.pdfs import pdf
 
-HALF = (0.5, 0.5, 0.5)
-BLIND = DocumentModel("m", 10_000, None, lambda text: len(text.split()))
-SEEING = BLIND._replace(vision=ImageConfig(32, 4096, 100 * 1024, HALF, HALF))
 PATIENT = {"max_quick_seconds": PATIENCE, "max_seconds": PATIENCE}
 SCANNED = pdf(["One", BLUE, "Three", RED, RED])
 
@@ -45,13 +39,6 @@ def readers(monkeypatch):
 
 def processor(cache=None, **limits):
     return DocumentProcessor(cache, PdfLimits(**PATIENT | limits))
-
-
-async def message_of(documents, data, model=BLIND):
-    part = {"type": "file", "file": {"file_data": f"data:application/pdf;base64,{b64(data)}"}}
-    (message,) = await documents.process(Chat({"messages": [user([part])]}, "m").request, model, model.context)
-    await documents.caught_up()
-    return message
 
 
 def read(documents, data, model=BLIND):

@@ -6,7 +6,7 @@ import anthropic
 import openai
 
 from tests.support import ask, scripted, user, wait_until
-from tests.support.pictures import BLUE, DONE, GREETING, RED, b64
+from tests.support.prompts.pictures import BLUE, DONE, GREETING, RED, b64
 from tools import scripted_model
 from tools.process import Daemon
 from tools.synthetic.pdfs import pdf

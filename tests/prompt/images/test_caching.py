@@ -17,9 +17,9 @@ from qmlxd.engine.families.qwen3_5.images import encoder
 from qmlxd.engine.memory.plan import make_plan
 from qmlxd.scheduler.spec_decode.lookup import PromptLookup
 from qmlxd.settings.settings import Settings
-from tests.engine.test_memory import MACHINES, chunks, geometry_of
 from tests.support import TAIL, EagerToDraft, Local, distance, prose, system, user
-from tests.support.pictures import BLUE, DONE, GREEN, GREETING, RED, blotched, filled, saved, showing
+from tests.support.engine.machines import MACHINES, chunks, geometry_of
+from tests.support.prompts.pictures import BLUE, DONE, GREEN, GREETING, RED, blotched, filled, saved, showing
 
 LARGE = (576, 480)  # 270 tokens, which are worth a checkpoint
 OVER_A_CHUNK = (320, 256)  # 80 tokens, so that one of the small chunks ends inside it

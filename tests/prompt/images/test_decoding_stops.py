@@ -11,7 +11,7 @@ from PIL import Image
 from qmlxd.core.errors import RequestError, UserError
 from qmlxd.prompt.images import decode as pixels
 from tests.support import ask, wait_until
-from tests.support.pictures import BLUE, DONE, RED, blotched, filled, saved, showing
+from tests.support.prompts.pictures import BLUE, DONE, RED, blotched, filled, saved, showing
 from tools.process import PATIENCE, Daemon
 
 # Each large image adds a byte to the file `decodes`, and then waits while there is a file named `hold`.

@@ -20,7 +20,7 @@ from qmlxd.prompt.images import decode as pixels
 from qmlxd.prompt.images import processor
 from qmlxd.prompt.images.decode import BadImageError
 from qmlxd.prompt.images.hash_cache import ImageHashCache
-from tests.support.pictures import BLUE, as_url, b64, blotched, filled, saved
+from tests.support.prompts.pictures import BLUE, as_url, b64, blotched, filled, saved
 
 HALF = (0.5, 0.5, 0.5)
 VISION = ImageConfig(32, 4096, 2048 * 1024, HALF, HALF)

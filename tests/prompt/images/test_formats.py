@@ -7,7 +7,7 @@ from PIL import ExifTags, Image, ImageDraw, ImageFilter
 from qmlxd.core.images import ImageConfig
 from qmlxd.prompt.images import decode
 from qmlxd.prompt.images.decode import BadImageError
-from tests.support.pictures import b64, blotched, saved
+from tests.support.prompts.pictures import b64, blotched, saved
 
 HALF = (0.5, 0.5, 0.5)
 VISION = ImageConfig(32, 4096, 2048 * 1024, HALF, HALF)

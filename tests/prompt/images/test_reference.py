@@ -20,9 +20,9 @@ from qmlxd.engine.families.qwen3_5.images.vision_files import is_vision_weight
 from qmlxd.engine.loading import model as engine_model
 from qmlxd.scheduler.input_processor import InputProcessor
 from qmlxd.settings.settings import Settings
-from tests.scheduler.test_wire import SEEING, WireEngine
 from tests.support import DATA, ROOT, Local, distance, user
-from tests.support.pictures import blotched, saved, showing
+from tests.support.engine.wire import SEEING, WireEngine
+from tests.support.prompts.pictures import blotched, saved, showing
 
 OWN = json.loads((ROOT / "tests/data/vision-reference.json").read_text())
 SHORT = {"max_tokens": 4, "top_logprobs": 5}

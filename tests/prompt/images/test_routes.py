@@ -13,7 +13,7 @@ from qmlxd.api.http import body
 from qmlxd.api.openai.chat import Chat
 from qmlxd.ctl.agents import configs, launch
 from tests.support import TOOLS, Local, ask, report, user, wait_until
-from tests.support.pictures import BLUE, DONE, GREEN, GREETING, RED, as_url, b64, filled, part, showing
+from tests.support.prompts.pictures import BLUE, DONE, GREEN, GREETING, RED, as_url, b64, filled, part, showing
 from tools.process import Daemon
 
 NOTE = "[image omitted: this model reads only text]"

@@ -10,26 +10,30 @@ from msgspec.structs import replace
 from qmlxd.core.request import Request, Tool, ToolChoice
 from qmlxd.reply.formats.registry import detect
 from qmlxd.reply.grammar.constraint import constraint_of, write
-from tests.reply.formats.test_parsing import NO_ARGUMENTS, SAMPLE, SHORT, every_family, every_reader
-from tests.reply.test_typing import SAY, WAIT, ByteGrammars, shuffled
 from tests.support.replies import parrots
 from tests.support.replies.family_replies import (
     DSML,
     EDIT,
     NEXT_MESSAGE,
+    NO_ARGUMENTS,
     NOW,
     REPLIES,
+    REQUIRED,
+    SAMPLE,
+    SHORT,
     TEXT,
     WHOLE,
     Family,
     dumps,
+    every_family,
+    every_reader,
     family,
     in_dsml,
     in_lfm,
 )
 from tests.support.replies.generated_schemas import STYLES, Generator
+from tests.support.replies.typed_calls import SAY, WAIT, ByteGrammars, shuffled
 
-REQUIRED = ToolChoice("required")
 STRICT = [replace(EDIT, strict=True), replace(EDIT, name="edit_all"), NOW]
 TITLE = {"type": "object", "properties": {"title": TEXT}, "required": ["title"], "additionalProperties": False}
 WRONG = ("edit", {"line": "soon", "path": "a"})

@@ -10,9 +10,19 @@ from qmlxd.core.errors import RequestError, UserError
 from qmlxd.core.request import ToolChoice
 from qmlxd.engine.loading.tokenizer import load_tokenizer_bundle
 from qmlxd.reply.formats.registry import detect
-from tests.reply.formats.test_parsing import NO_ARGUMENTS, SAMPLE, SHORT
 from tests.support.replies import parrots
-from tests.support.replies.family_replies import DSML, EDIT, Family, dumps, family, in_dsml, in_glm
+from tests.support.replies.family_replies import (
+    DSML,
+    EDIT,
+    NO_ARGUMENTS,
+    SAMPLE,
+    SHORT,
+    Family,
+    dumps,
+    family,
+    in_dsml,
+    in_glm,
+)
 from tools.synthetic import parrot_model
 
 FORMATS = {

@@ -14,20 +14,21 @@ from tests.support.replies.family_replies import (
     DISTINCT,
     DSML,
     NEXT_MESSAGE,
-    REPLIES,
+    NO_ARGUMENTS,
+    SAMPLE,
+    SHORT,
     TEXT,
     TOOLS,
     WHOLE,
     dumps,
+    every_family,
+    every_reader,
     family,
     in_dsml,
     in_glm,
     in_lfm,
 )
 
-SAMPLE = ("edit", {"path": "a.py", "old": "    if x:\n        return 1\n", "line": 3})
-SHORT = ("edit", {"path": "b"})
-NO_ARGUMENTS = ("now", {})
 STRINGS = [
     "",
     " ",
@@ -45,8 +46,6 @@ STRINGS = [
     "é🙂\u2028",
 ]
 STRINGS += ["<", "</", "a)", "')]", '", line=3', "x}, y: [1]", "```\ncode", "&lt;&amp;", "\x00\x1b\x7f"]
-every_family = pytest.mark.parametrize("name", REPLIES)
-every_reader = pytest.mark.parametrize("name", DISTINCT)
 # Harmony's calls are messages of their own, so none can stand inside a thought.
 every_think_block = pytest.mark.parametrize("name", [name for name in DISTINCT if name not in ("gpt-oss", "lfm2.5")])
 

@@ -7,10 +7,9 @@ import anthropic
 import openai
 import pytest
 
-from tests.reply.formats.test_parsing import SAMPLE
 from tests.support import user
 from tests.support.replies import parrots
-from tests.support.replies.family_replies import EDIT, family
+from tests.support.replies.family_replies import EDIT, SAMPLE, family
 from tools.process import Daemon
 
 # A parrot is slow, and every family gives the APIs the same events. QMLXD_TEST_EVERY_FAMILY=1 tries them all.

@@ -9,9 +9,18 @@ from qmlxd.api.content import join
 from qmlxd.core.events import Arguments, Text, merged
 from qmlxd.core.request import Tool, ToolChoice
 from qmlxd.reply.formats.registry import detect
-from tests.reply.formats.test_constraints import REQUIRED
-from tests.reply.formats.test_parsing import NO_ARGUMENTS, SHORT
-from tests.support.replies.family_replies import DISTINCT, DSML, NEXT_MESSAGE, TEXT, WHOLE, dumps, family
+from tests.support.replies.family_replies import (
+    DISTINCT,
+    DSML,
+    NEXT_MESSAGE,
+    NO_ARGUMENTS,
+    REQUIRED,
+    SHORT,
+    TEXT,
+    WHOLE,
+    dumps,
+    family,
+)
 
 every_notation = pytest.mark.parametrize("name", [*DISTINCT, "nemotron3"])
 WRITE = Tool("f", "", {"properties": {"path": TEXT, "text": TEXT | {"minLength": 1}}, "required": ["path", "text"]})

@@ -19,8 +19,8 @@ from qmlxd.engine.memory.sizes import AttentionMemory
 from qmlxd.scheduler.cache.pool import CachePool
 from qmlxd.settings.settings import Settings
 from qmlxd.store.types import Restored
-from tests.engine.test_memory import geometry_of
 from tests.support import Local, distance, prose, user
+from tests.support.engine.machines import geometry_of
 from tools.bench.turns import ENDLESS
 
 

@@ -9,8 +9,8 @@ import pytest
 
 from qmlxd.engine.kv.restore import CacheLoader
 from qmlxd.store.disk.record import RecordFile
-from tests.engine.test_families import FAMILIES, build
 from tests.support import TAIL, EagerToDraft, Local, ask, distance, prose, system, user, wait_until
+from tests.support.engine.families import FAMILIES, build
 from tools.bench.turns import ENDLESS
 from tools.process import Daemon
 

@@ -1,8 +1,7 @@
 """Lookup and the choice of a draft's width, without a model."""
 
 import random
-from functools import cache
-from itertools import accumulate, pairwise
+from itertools import pairwise
 from types import SimpleNamespace
 
 import numpy as np
@@ -18,29 +17,18 @@ from qmlxd.scheduler.spec_decode.cost_model import Candidate, CostModel, RowCost
 from qmlxd.scheduler.spec_decode.lookup import LENGTHS, NgramIndex, PromptLookup
 from qmlxd.scheduler.spec_decode.proposer import DraftLimits, Proposer
 from qmlxd.scheduler.spec_decode.timings import STEP_SIZES, isotonic
+from tests.support.simulations.drafts import (
+    CURVES,
+    MODEL_INFO,
+    MTP_SECONDS,
+    as_tokens,
+    costs_of,
+    false_starts,
+    true_cost,
+    words,
+)
 
-# The cost of a pass by its rows, against one row. The Macs' points are published; between them it is a straight line.
-CURVES = {
-    "27B on an M4 Pro": {1: 1, 2: 1.04, 9: 3.9, 32: 5.1, 33: 9.7},
-    "4B on an M2 Pro": {1: 1, 2: 1.69, 4: 3.1, 32: 22.8},  # past 4 rows, the same slope
-    "SmolLM2-135M on a CPU": {1: 1, 2: 1.45, 4: 1.55, 8: 1.7, 16: 2, 32: 2.7},
-}
-WAITING = 0.08  # of a pass, for building its graph while the device stands still
-MTP_SECONDS = 0.12
-MODEL_INFO = SimpleNamespace(window=None, plan=SimpleNamespace(fits_mtp=lambda position: True))
 texts = st.lists(st.integers(0, 2), min_size=2, max_size=120)
-
-
-def as_tokens(text):
-    return np.array(text, np.uint32)
-
-
-def true_cost(curve, rows):
-    return float(np.interp(rows, list(curve), list(curve.values()))) + WAITING
-
-
-def costs_of(curve, mtp=None, rows=STEP_SIZES):
-    return LatencyProfile(1, [PassCost(each, true_cost(curve, each), 0) for each in rows], mtp)
 
 
 def best_width(profile, chances, mtp=0, context=0):
@@ -133,32 +121,12 @@ def speed_up(curve, prompt, reply, mtp_is_right=None, profile=None):
     return (len(reply) - 1) / seconds
 
 
-@cache
-def zipf(num_words):
-    return list(accumulate(1 / rank for rank in range(1, num_words + 1)))
-
-
-def words(count, seed, tokenizer=5000):
-    """Zipf's law, so that short matches are as common as in prose, and as useless."""
-    return random.Random(seed).choices(range(tokenizer), cum_weights=zipf(tokenizer), k=count)
-
-
-def false_starts(prompt, count, seed):
-    """Quotes of the prompt that break off just when they look like a copy."""
-    rng = random.Random(seed)
-    reply = []
-    while len(reply) < count:
-        start = rng.randrange(len(prompt) - 8)
-        reply += prompt[start : start + rng.randint(2, 6)] + words(10, rng.random())
-    return reply
-
-
 @pytest.mark.parametrize("curve", CURVES.values(), ids=CURVES)
 @pytest.mark.parametrize("seed", range(3))
 def test_drafts_that_fail_cost_at_most_three_percent(curve, seed):
     prompt = words(3000, seed)
     assert speed_up(curve, prompt, words(400, seed + 10)) >= 0.97
-    assert speed_up(curve, prompt, words(400, seed + 10, tokenizer=8) if seed else [5] * 400) >= 0.97
+    assert speed_up(curve, prompt, words(400, seed + 10, vocab_size=8) if seed else [5] * 400) >= 0.97
     assert speed_up(curve, words(3000, seed, 8), words(400, seed + 10, 8)) >= 0.97
     assert speed_up(curve, prompt, false_starts(prompt, 400, seed)) >= 0.97
     assert speed_up(curve, prompt, words(400, seed + 10), mtp_is_right=lambda position: False) >= 0.97

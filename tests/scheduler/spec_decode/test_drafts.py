@@ -14,16 +14,13 @@ from qmlxd.scheduler.diagnostics.selftest import check_drafts
 from qmlxd.scheduler.spec_decode.budget import propose_drafts
 from qmlxd.scheduler.spec_decode.proposer import Draft
 from qmlxd.settings.settings import Settings
-from tests.engine.test_families import build
 from tests.support import TOOLS, Local, distance, prose, user
+from tests.support.engine.families import build
 from tests.support.holding import short_time_slices
+from tests.support.replies.drafted import AS_JSON, FOLLOW_UP, damaged_numbers
 
 WRONG = 11  # a token that no script says
-FOLLOW_UP = [21, 22, 23]
 NUMBERS = " ".join(f"n{n:03}" for n in range(300))
-TITLE = {"type": "object", "properties": {"a rather long name": {"enum": ["Zebra crossing"]}}}
-TITLE |= {"required": ["a rather long name"], "additionalProperties": False}
-AS_JSON = {"type": "json_schema", "json_schema": {"name": "title", "schema": TITLE}}
 WILD = {"temperature": 30, "seed": 3, "max_tokens": 40}
 
 
@@ -138,10 +135,6 @@ def test_a_reply_that_ends_inside_a_draft_is_saved_with_exactly_its_tokens(model
     assert reply.progress.drafts["lookup"].rejected > 3
     assert follow_up.cached == len(reply.ids)
     assert distance(follow_up, cold(reply.ids + FOLLOW_UP, max_tokens=1)) < 1e-3
-
-
-def damaged_numbers(every, length=300):
-    return " ".join("oops" if n % every == every - 1 else f"n{n:03}" for n in range(length))
 
 
 @pytest.mark.parametrize("rolls_back", [True, False])

@@ -13,7 +13,7 @@ from qmlxd.scheduler.spec_decode.budget import DraftRequest, is_worth_waiting, p
 from qmlxd.scheduler.spec_decode.cost_model import Candidate, CostModel, RowCosts
 from qmlxd.scheduler.spec_decode.proposer import NO_DRAFT, DraftLimits, Proposer
 from qmlxd.scheduler.spec_decode.timings import STEP_SIZES
-from tests.scheduler.spec_decode.test_draft_policy import (
+from tests.support.simulations.drafts import (
     CURVES,
     MODEL_INFO,
     MTP_SECONDS,
@@ -94,7 +94,7 @@ def test_a_size_that_was_not_measured_makes_no_row_free():
 def test_one_job_takes_the_fastest_prefix_of_any_source(seed):
     rng = random.Random(seed)
     profile = lumpy_profile(rng, STEP_SIZES, attention=3e-5)
-    prompt = words(300, seed, tokenizer=30)
+    prompt = words(300, seed, vocab_size=30)
     tokens = as_tokens(prompt + false_starts(prompt, 30, seed) + prompt[100:130])
     proposer = Proposer(profile, MODEL_INFO, len(prompt), tokens[-40:])
     for length in range(len(prompt) + 1, len(tokens)):

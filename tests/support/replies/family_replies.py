@@ -6,8 +6,10 @@ from functools import cache
 from itertools import pairwise
 from types import SimpleNamespace
 
+import pytest
+
 from qmlxd.core.events import Arguments, CallStart, Reasoning, Text, merged
-from qmlxd.core.request import Request, Tool
+from qmlxd.core.request import Request, Tool, ToolChoice
 from qmlxd.prompt.tokenizer import Tokenizer
 from qmlxd.reply.grammar.constraint import constraint_of, write
 from qmlxd.reply.grammar.matcher import Grammars
@@ -234,3 +236,12 @@ def summary(events):
             except ValueError:
                 result.calls.append((name, event.text))
     return result
+
+
+REQUIRED = ToolChoice("required")
+
+SAMPLE = ("edit", {"path": "a.py", "old": "    if x:\n        return 1\n", "line": 3})
+SHORT = ("edit", {"path": "b"})
+NO_ARGUMENTS = ("now", {})
+every_family = pytest.mark.parametrize("name", REPLIES)
+every_reader = pytest.mark.parametrize("name", DISTINCT)

@@ -9,7 +9,7 @@ from itertools import pairwise
 from qmlxd.core.events import Arguments, CallStart, Reasoning, Text, merged
 from qmlxd.core.request import Tool
 from qmlxd.reply.parser import StreamParser
-from tests.reply.test_reply import QWEN
+from tests.support.replies.output import QWEN
 
 PARAMETERS = {
     "cmd": {"type": "string"},

@@ -1,0 +1,1 @@
+"""Builds what goes into a prompt: conversations, documents and images."""
