@@ -1,13 +1,16 @@
 """Shares tokenizers, chat templates and threads among the `Local` daemons of a test process."""
 
+import inspect
 import threading
 from collections import defaultdict
 from functools import cache
 from itertools import chain
+from types import SimpleNamespace
 
 import mlx.core as mx
 import psutil
 from cachetools import cached
+from mlx_lm.models import base
 
 from qmlxd.daemon.models import loader, loading
 from qmlxd.engine.loading import tokenizer
@@ -52,4 +55,5 @@ def install():
     tokenizer.load_tokenizer_bundle = cached({}, key=_text_files)(tokenizer.load_tokenizer_bundle)
     loading.Template = cached({}, key=lambda render, source, output_format: render)(loading.Template)
     Template.append_only = cache(Template.append_only)
+    base.inspect = SimpleNamespace(signature=cache(inspect.signature))  # which it reads for each key of a config
     loader.SingleThreadExecutor = _ReusedThread.named

@@ -5,6 +5,8 @@ import importlib
 
 from transformers.utils.chat_template_utils import _compile_jinja_template
 
+from qmlxd.core.units import MiB
+from qmlxd.ctl.doctor import checks
 from qmlxd.models.libraries import find_library
 from tests.support import scripted
 from tests.support.processes import ring
@@ -22,5 +24,6 @@ for module in MODULES:
 # Each keeps its result.
 _compile_jinja_template(scripted.TEMPLATE.read_text())
 find_library({"model_type": "qwen3_5"})
+checks._SPEED_TEST_BYTES = 8 * MiB  # a qmlxctl that starts afresh writes the whole amount
 ring.install()
 gc.freeze()  # or each child's collector would copy these pages
