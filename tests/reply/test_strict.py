@@ -13,7 +13,7 @@ from qmlxd.reply.grammar.strict import StrictCalls
 from qmlxd.reply.parser import StreamParser
 from qmlxd.reply.processor import OutputProcessor, SpecialTokens
 from tests.support import Local, prose, user
-from tests.support.replies.judge import Judge
+from tests.support.replies.judge import Judge, write_cached
 from tests.support.replies.output import bare, call
 from tests.support.replies.typed_calls import GLM, SAY, TEXT, WAIT, arguments_text, in_glm, in_json
 from tools.checks.fuzz_schemas import chain
@@ -34,7 +34,7 @@ def say(judge, text, tools=TOOLS, calls="qwen_xml", thinking=False):
     """Offer the text's tokens to a reply. Returns the text up to the first that it forbids, and the reply."""
     output_format = replace(judge.output_format, name=calls)
     tokenizer = judge.tokenizer
-    grammar = judge.grammars.compile(write(constraint_of(Request(tools=tools), output_format)), drafts=True)
+    grammar = judge.grammars.compile(write_cached(constraint_of(Request(tools=tools), output_format)), drafts=True)
     special_tokens = SpecialTokens.of(
         output_format, lambda text: tokenizer.encode(text).tolist(), tokenizer.token_bytes
     )

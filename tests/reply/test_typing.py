@@ -164,7 +164,7 @@ def test_a_number_keeps_its_digits_in_any_spelling():
 )
 def test_a_pattern_that_cannot_be_run_is_ignored(pattern):
     schema = {"properties": {"x": {"items": TEXT | {"pattern": pattern}}}}
-    arguments = {"x": [f"{'a' * 60}{n}" for n in range(500)]}
+    arguments = {"x": [f"{'a' * 40}{n}" for n in range(500)]}
     assert json.loads(arguments_text(schema, [in_qwen(arguments)], strict=True)) == arguments
 
 

@@ -192,17 +192,16 @@ def test_recompute_renders_everything_as_it_was_sent(odd_model, tmp_path):
 
 
 @pytest.mark.parametrize(("room", "max_tokens", "is_kept"), [(1, 400, False), (405, 400, False), (600, 400, True)])
-def test_an_update_leaves_the_reply_its_room(model, tmp_path, room, max_tokens, is_kept):
-    with Local(model, tmp_path) as local:
-        agent = under_way(InProcess("work"), local)
-        agent.system += "\nIt is Friday."
-        agent.history.append(user("And now?"))
-        as_sent = len(local.served_model.frontend.renderer.tokenizer.encode(agent.as_sent(local)))
-    with Local(model, tmp_path, max_context=as_sent + room) as local:
-        reply = agent.send(local, max_tokens=max_tokens)
-        assert (reply.seen != reply.as_sent) == is_kept
-        with pytest.raises(RequestError, match="too long"):
-            agent.say(local, prose(600))
+def test_an_update_leaves_the_reply_its_room(model, local, agent, room, max_tokens, is_kept):
+    agent.system += "\nIt is Friday."
+    agent.history.append(user("And now?"))
+    as_sent = len(local.served_model.frontend.renderer.tokenizer.encode(agent.as_sent(local)))
+    local.unload()
+    local.load(model, max_context=as_sent + room)
+    reply = agent.send(local, max_tokens=max_tokens)
+    assert (reply.seen != reply.as_sent) == is_kept
+    with pytest.raises(RequestError, match="too long"):
+        agent.say(local, prose(600))
 
 
 @pytest.mark.parametrize("left", [[], [tool("stat")]])

@@ -48,6 +48,14 @@ def started(local, name="work", text=SYSTEM):
     return under_way(agent, local, words=50)
 
 
+@pytest.fixture(scope="module")
+def begun(model, tmp_path_factory):
+    """An agent that has started, and the cache that holds its conversation."""
+    cache = tmp_path_factory.mktemp("begun") / "cache"
+    with Local(model, cache) as local:
+        return started(local), cache
+
+
 @pytest.mark.parametrize(
     ("change", "why"),
     [
@@ -65,13 +73,15 @@ def started(local, name="work", text=SYSTEM):
         ),
     ],
 )  # fmt: skip
-def test_any_other_change_is_rendered_as_sent_and_computed_once(local, change, why):
-    agent = started(local)
+def test_any_other_change_is_rendered_as_sent_and_computed_once(model, begun, tmp_path, change, why):
+    agent, cache = begun
+    agent = agent.fork()
     vars(agent).update(change)
-    reply = agent.say(local, "And now?")
-    assert (reply.seen, reply.progress.not_kept) == (reply.as_sent, why)
-    reply = agent.say(local, "And then?")
-    assert reply.seen == reply.as_sent and reply.computed < 30
+    with Local(model, shutil.copytree(cache, tmp_path / "cache")) as local:
+        reply = agent.say(local, "And now?")
+        assert (reply.seen, reply.progress.not_kept) == (reply.as_sent, why)
+        reply = agent.say(local, "And then?")
+        assert reply.seen == reply.as_sent and reply.computed < 30
 
 
 def test_a_new_day_is_told_without_the_old_one(local, cold):
@@ -162,7 +172,7 @@ def test_nothing_of_one_conversation_reaches_another(model, tmp_path, mode):
                 agent.system = text
                 agent.tools = backwards(agent.tools) if number % 2 else agent.tools
                 agent.history = list(few_shot)
-                reply = agent.say(local, "CUE_HELLO", **fields)
+                reply = agent.say(local, "CUE_HELLO", max_tokens=1, **fields)
                 assert reply.seen == reply.as_sent
         agent = started(local, "one")
         agent.name, agent.system = "another", SWAPPED_SECTIONS

@@ -1,4 +1,4 @@
-"""What a kept head needs lives and dies with its conversation's checkpoints."""
+"""A turn index lives and dies with its conversation's checkpoints."""
 
 import pytest
 

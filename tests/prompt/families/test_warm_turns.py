@@ -107,7 +107,7 @@ def test_a_templates_own_date_is_updated_in_place_or_named_as_the_miss(session, 
         with monkeypatch.context() as patched:
             patched.setattr(chat_template_utils, "datetime", Yesterday)
             first = local.ask(messages, session)
-        second = local.ask(after(first, messages), session)
+        second = local.ask(after(first, messages), session, max_tokens=1)
     if session:
         assert second.cached == first.job.prompt.generation_start
         assert "Current date" in second.progress.kept.note

@@ -4,6 +4,7 @@ import json
 import signal
 
 import anthropic
+import msgspec
 import openai
 import pytest
 from structlog.testing import capture_logs
@@ -127,9 +128,9 @@ def test_launch_declares_images_only_for_a_model_that_sees(images):
 
 
 def test_images_do_not_count_against_the_limit_on_text(daemon):
-    padded = filled(BLUE) + bytes(26 * 2**20)  # a PNG's reader stops at its end
-    assert ask(daemon, [showing(padded, padded)]).text == DONE
-    assert body.exceeds_text_limit(json.dumps(showing(padded, "x" * 64 * 2**20)).encode())
+    padded = part(filled(BLUE) + bytes(26 * 2**20))  # a PNG's reader stops at its end
+    assert ask(daemon, [user([padded, padded])]).text == DONE
+    assert body.exceeds_text_limit(msgspec.json.encode(user([padded, {"type": "text", "text": "x" * 64 * 2**20}])))
 
 
 def test_after_sigkill_the_next_turn_needs_no_tower_and_another_colour_does(daemon):

@@ -11,12 +11,13 @@ import pytest
 from qmlxd.core.events import Arguments, CallStart, Reasoning, Text, merged
 from qmlxd.core.request import Request, Tool, ToolChoice
 from qmlxd.prompt.tokenizer import Tokenizer
-from qmlxd.reply.grammar.constraint import constraint_of, write
+from qmlxd.reply.grammar.constraint import constraint_of
 from qmlxd.reply.grammar.matcher import Grammars
 from qmlxd.reply.grammar.strict import StrictCalls
 from qmlxd.reply.parser import StreamParser
 from qmlxd.reply.processor import OutputProcessor, SpecialTokens
 from tests.support.replies import parrots
+from tests.support.replies.judge import write_cached
 
 TEXT, WHOLE = {"type": "string"}, {"type": "integer"}
 EDIT = Tool("edit", "", {"properties": {"path": TEXT, "old": TEXT, "line": WHOLE}, "required": ["path"]})
@@ -172,7 +173,7 @@ class Family:
         request = Request(**{"tools": TOOLS} | fields)
         choice = request.tool_choice
         constraint = constraint_of(request, self.output_format)
-        grammar = self._grammars.compile(write(constraint)) if constraint else None
+        grammar = self._grammars.compile(write_cached(constraint)) if constraint else None
         strict_calls = StrictCalls(grammar, self.output_format) if grammar and not request.constrained else None
         tools = [] if choice.mode == "none" else request.tools
         parser = self.parser(tools, one_call=not choice.parallel, constrained=request.constrained)

@@ -2,11 +2,16 @@
 
 from dataclasses import replace
 
+import msgspec
+from cachetools import cached
+
 from qmlxd.core.request import Request, Tool, ToolChoice
 from qmlxd.engine.loading.tokenizer import load_tokenizer_bundle
 from qmlxd.prompt.tokenizer import Tokenizer
 from qmlxd.reply.grammar.constraint import constraint_of, write
 from qmlxd.reply.grammar.matcher import Grammars
+
+write_cached = cached({}, key=msgspec.json.encode)(write)  # as the daemon does, in `grammar_process`
 
 
 class Judge:

@@ -45,12 +45,9 @@ FRAGMENTS = [
 def run_reply(pieces, output_format=QWEN, cut=False, **options):
     """Through the byte decoder too: each piece is one token."""
     special_tokens = SpecialTokens(output_format, pieces.__getitem__)
-    reply, events = (
-        OutputProcessor(
-            special_tokens, StreamParser(output_format, TOOLS, ["STOP", "d\n"], **options), 10**6, None, None, False
-        ),
-        [],
-    )
+    parser = StreamParser(output_format, TOOLS, ["STOP", "d\n"], **options)
+    reply = OutputProcessor(special_tokens, parser, 10**6, None, None, False, loop_guard=False)  # no token repeats
+    events = []
     for token in range(len(pieces)):
         events += reply.add(token, False) if not reply.finish else []
     return merged(events + (reply._end(cut) if not reply.finish else [])), reply
