@@ -42,14 +42,14 @@ class PromptRenderer:
     ) -> None:
         self.tokenizer = tokenizer
         self.template = template
-        self.keep = settings.reasoning_history == "keep"
-        self.append_only = bool(template and template.append_only(self.keep))
+        self.preserve_reasoning = settings.reasoning_history == "keep"
+        self.append_only = bool(template and template.append_only(self.preserve_reasoning))
         self.output_format = output_format
         self.settings = settings
         self._image_processor = image_processor
         self._reserved = set(_RESERVED)
         if template:
-            self._reserved.update(inspect.signature(template.call).parameters)
+            self._reserved.update(inspect.signature(template.apply_chat_template).parameters)
 
     def build(self, request: Request, limit: int) -> Prompt:
         """Render a request. Raises the overflow error for a prompt of more than `limit` tokens."""
@@ -76,7 +76,7 @@ class PromptRenderer:
         system_parts = normalize.system_parts(leading)
         system = "\n\n".join(system_parts)
         options = self._options(request, template)
-        bound_template = BoundTemplate(template, options, keep=options.get("preserve_thinking") is True)
+        bound_template = BoundTemplate(template, options, preserve_reasoning=options.get("preserve_thinking") is True)
         specs = [tool.spec() for tool in shown]
         tools = self.tokenizer.escape(specs)
         lead = [self._message(Message("system", system))] if system else []
@@ -195,7 +195,7 @@ class PromptRenderer:
         level = template.nearest_effort(str(effort)) if effort else None
         if level:
             options["reasoning_effort"] = level
-        if self.keep:
+        if self.preserve_reasoning:
             options.setdefault("preserve_thinking", True)
         return options
 
@@ -237,9 +237,9 @@ class PromptRenderer:
         function = self.tokenizer.escape({"name": call.name, "arguments": call.arguments}, by_the_model)
         return {"id": _short_id(call.id), "type": "function", "function": function}
 
-    def _generation_prompt_start(self, tokens: Tokens, generation: str) -> int:
+    def _generation_prompt_start(self, tokens: Tokens, generation_prompt: str) -> int:
         """Find where the generation prompt starts: at the last token, if the prompt does not end with it."""
-        tail = self.tokenizer.encode(generation)
+        tail = self.tokenizer.encode(generation_prompt)
         if 0 < len(tail) < len(tokens) and np.array_equal(tokens[-len(tail) :], tail):
             return len(tokens) - len(tail)
         return len(tokens) - 1

@@ -84,7 +84,7 @@ class Additions:
 class RunRules(NamedTuple):
     """What decides where a history is cut, and how its runs are joined."""
 
-    keep: bool  # earlier turns keep their reasoning
+    preserve_reasoning: bool  # earlier turns keep their reasoning
     alternates: bool  # so the history has no late system message, and starts with the user's turn
     by_reply: bool
     takes_late_system: bool
@@ -100,7 +100,7 @@ class RunRenderer:
         self._additions = additions
         self._quiet = quiet
         self._rules = rules
-        self._cuts_turns = rules.keep or rules.alternates or not rules.takes_user_after_result
+        self._cuts_turns = rules.preserve_reasoning or rules.alternates or not rules.takes_user_after_result
         self._reply_openings: dict[str, str] = {}
 
     def text(self, messages: list[Json], tools: list[Json] | None) -> str:
@@ -151,7 +151,7 @@ class RunRenderer:
             role = "assistant"
         addition = self._additions.after(role, run)
         is_bare_reply = first["role"] == "assistant" and not first.get("reasoning_content")
-        if is_bare_reply and self._rules.keep and self._rules.by_reply:
+        if is_bare_reply and self._rules.preserve_reasoning and self._rules.by_reply:
             return self._with_empty_think_block(role, addition)
         return addition
 

@@ -52,7 +52,7 @@ class Template:
     """A chat template and its capabilities, which are probed once by rendering small conversations."""
 
     def __init__(self, render: Callable[..., str], source: str, output_format: OutputFormat) -> None:
-        self.call = render
+        self.apply_chat_template = render
         self.source = source
         self.adapter = output_format.template_adapter
         self.think_end = output_format.think_end
@@ -85,14 +85,14 @@ class Template:
     def try_render(self, messages: list[Json], tools: list[Json] | None = None, /, **options: object) -> str:
         """Render messages with no generation prompt. Returns an empty string if the template refuses."""
         try:
-            return BoundTemplate(self, options, keep=False).whole(messages, tools, generation=False)
+            return BoundTemplate(self, options).whole(messages, tools, generation=False)
         except RequestError:
             return ""
 
-    def append_only(self, keep: bool) -> bool:
+    def append_only(self, preserve_reasoning: bool) -> bool:
         """Whether a finished turn renders the same once the user has spoken again."""
-        options = {"preserve_thinking": True} if keep else {}
-        bound_template = BoundTemplate(self, options, keep)
+        options = {"preserve_thinking": True} if preserve_reasoning else {}
+        bound_template = BoundTemplate(self, options, preserve_reasoning)
         histories = [[_USER, *_LOOP], [_SYSTEM, _USER, *_LOOP], [_SYSTEM, _USER]]
         try:
             for history in histories:
@@ -206,7 +206,7 @@ class Template:
 
     def _runs_equal_whole(self, messages: list[Json], tools: list[Json] | None) -> bool:
         # An alternating history is cut at every turn, where a think block would be kept.
-        bound_template = BoundTemplate(self, {"enable_thinking": False} if self.alternates else {}, keep=False)
+        bound_template = BoundTemplate(self, {"enable_thinking": False} if self.alternates else {})
         messages = self.with_whole_tool_loops(messages, has_tools=bool(tools))
         try:
             return bound_template.runs.text(messages, tools) == bound_template.whole(messages, tools, generation=True)
@@ -224,12 +224,12 @@ class TemplateFingerprint(NamedTuple):
 class BoundTemplate:
     """A template bound to one request's options."""
 
-    def __init__(self, template: Template, options: Json, keep: bool) -> None:
-        """With `keep`, earlier turns keep their reasoning."""
+    def __init__(self, template: Template, options: Json, preserve_reasoning: bool = False) -> None:
+        """With `preserve_reasoning`, earlier turns keep their reasoning."""
         self.template = template
         self._options = options
         self._variables = template.adapter.variables(options)
-        self.keep = keep
+        self.preserve_reasoning = preserve_reasoning
         self._additions = Additions(self.whole)
 
     def text(self, messages: list[Json], tools: list[Json] | None) -> str:
@@ -277,7 +277,7 @@ class BoundTemplate:
                 return after_result
         return ""
 
-    def sample(self, has_system: bool) -> TemplateFingerprint:
+    def fingerprint(self, has_system: bool) -> TemplateFingerprint:
         """Fingerprint the template under these options, by rendering a fixed conversation.
 
         Stored turns are found by the result, so it depends on the template alone, and not on its adapter's shapes.
@@ -291,7 +291,7 @@ class BoundTemplate:
         frame, _, history = rendered.partition(_USER["content"])
         options = without(self._options, *_THINKING_OPTIONS)
         # As text, since an option may hold what JSON cannot.
-        style = [self.template.source, ascii(history), ascii(sorted(options.items())), self.keep]
+        style = [self.template.source, ascii(history), ascii(sorted(options.items())), self.preserve_reasoning]
         if has_system and self._thinking_instruction:  # no turn may be continued that lacks it
             style.append(self._thinking_instruction)
         return TemplateFingerprint(frame.replace(_SYSTEM_TEXT, ""), style)
@@ -311,9 +311,9 @@ class BoundTemplate:
     @cached_property
     def runs(self) -> RunRenderer:
         template = self.template
-        quiet = BoundTemplate(template, self._options | template.quiet_options, self.keep)
+        quiet = BoundTemplate(template, self._options | template.quiet_options, self.preserve_reasoning)
         rules = RunRules(
-            keep=self.keep,
+            preserve_reasoning=self.preserve_reasoning,
             alternates=template.alternates,
             by_reply=template.adapter.renders_by_reply,
             takes_late_system=template.takes_late_system,
@@ -326,7 +326,8 @@ class BoundTemplate:
     def _uses_runs(self) -> bool:
         """Whether runs are possible, and can show something that the whole history would not."""
         template = self.template
-        return template.in_runs and (self.keep or not template.alternates or not template.takes_user_after_result)
+        would_differ = self.preserve_reasoning or not template.alternates or not template.takes_user_after_result
+        return template.in_runs and would_differ
 
     def _text(self, messages: list[Json], tools: list[Json] | None) -> str:
         if self.template.joins_neighbours:
@@ -340,7 +341,7 @@ class BoundTemplate:
     def _apply(self, messages: list[Json], tools: list[Json] | None, generation: bool) -> str:
         tools = tools or self.template.no_tools
         try:
-            return self.template.call(
+            return self.template.apply_chat_template(
                 messages, tools=tools, tokenize=False, add_generation_prompt=generation, **self._variables
             )
         except Exception as error:  # a template is a program, and may raise anything

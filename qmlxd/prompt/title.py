@@ -21,14 +21,14 @@ def first_words(prompt: Prompt, tokenizer: Tokenizer) -> tuple[int, int] | None:
         return None
     own = [message for message in said if _past_blocks(message.text.strip())] or said
     message = own[-1]
-    place = next(
+    span = next(
         (each for each in message_spans(prompt.text, prompt.messages, tokenizer.escape) if each.message is message),
         None,
     )
-    if place is None:
+    if span is None:
         return None
-    words = _past_blocks(place.part) or place.part
-    start = place.start + len(place.part) - len(words)
+    words = _past_blocks(span.part) or span.part
+    start = span.start + len(span.part) - len(words)
     shown = words[:_CHARACTERS]
     if shown.count(IMAGE_MARK) % 2:
         shown = shown.rpartition(IMAGE_MARK)[0]

@@ -142,11 +142,11 @@ class _EncodeCache:
         self._entries: LRUCache[str, _EncodedPiece] = LRUCache(_CACHE_BYTES, lambda entry: entry.size)
         self._lock = threading.Lock()
 
-    def recall(self, pieces: list[str]) -> dict[str, Tokens]:
+    def lookup(self, pieces: list[str]) -> dict[str, Tokens]:
         with self._lock:
             return {piece: self._entries[piece].tokens for piece in pieces if piece in self._entries}
 
-    def remember(self, pieces: dict[str, Tokens]) -> None:
+    def add(self, pieces: dict[str, Tokens]) -> None:
         with self._lock:
             for piece, tokens in pieces.items():
                 size = len(piece) + tokens.nbytes + _BYTES_OF_AN_ENTRY
@@ -238,9 +238,9 @@ class Tokenizer:
         pieces: list[str] = []
         for between_cuts in self._cut.split(text.replace(AS_TOKEN, "")):
             pieces += _slices(between_cuts)
-        known = self._cache.recall(pieces)
+        known = self._cache.lookup(pieces)
         new = self._tokenise([piece for piece in dict.fromkeys(pieces) if piece not in known])
-        self._cache.remember(new)
+        self._cache.add(new)
         known |= new
         return np.concatenate([NO_TOKENS, *(known[piece] for piece in pieces)])
 

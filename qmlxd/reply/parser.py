@@ -19,7 +19,7 @@ import regex
 from qmlxd.core.events import Part
 from qmlxd.core.formats.output_format import OutputFormat
 from qmlxd.core.request import Tool
-from qmlxd.reply.calls.base import CallReader, Leftovers, NoOpening, ParseOutcome
+from qmlxd.reply.calls.base import CallReader, NoOpening, ParseOutcome, SkipResult
 from qmlxd.reply.formats.registry import parser_of
 from qmlxd.reply.text_buffer import CUT, END, TextBuffer
 from qmlxd.reply.text_emitter import TextEmitter
@@ -187,8 +187,8 @@ class StreamParser:
         is_plain = self._constrained and (self.in_reasoning or self._emitter.has_text)
         if not (is_plain or self._raw or text[0] in (END, CUT)):
             markup = self._tool_parser.skip_markup(text, out)
-            if markup is not Leftovers.NO_MORE:
-                return markup is Leftovers.SKIPPED_ONE
+            if markup is not SkipResult.NO_MORE:
+                return markup is SkipResult.SKIPPED_ONE
 
         opened = self._tool_parser.open_call(text) if self.may_call and not is_plain else NoOpening.NOT_HERE
         if opened is NoOpening.NOT_YET:
@@ -232,10 +232,10 @@ class StreamParser:
             self._reader.parts.clear()
 
     def _after_call(self) -> bool:
-        leftovers = self._tool_parser.skip_leftover(self._buffer)
-        if leftovers is Leftovers.NO_MORE:
+        skipped = self._tool_parser.skip_leftover(self._buffer)
+        if skipped is SkipResult.NO_MORE:
             self._state = ParserState.TEXT
-        return leftovers is not Leftovers.NOT_YET
+        return skipped is not SkipResult.NOT_YET
 
     def _add_text(self, length: int, out: list[Part]) -> None:
         self._emitter.add(self._buffer.take(length), out)

@@ -96,7 +96,7 @@ class OutputProcessor:
         self,
         special_tokens: SpecialTokens,
         parser: StreamParser,
-        limit: int,
+        max_tokens: int,
         grammar: Grammar | None,
         thinking_budget: int | None,
         no_calls: bool,
@@ -109,7 +109,7 @@ class OutputProcessor:
         ignore_eos: bool = False,
     ) -> None:
         self.parser = parser
-        self.max_tokens = limit
+        self.max_tokens = max_tokens
         self.finish: Finish | None = None
         self.looped = False
         self.num_generated_tokens = 0

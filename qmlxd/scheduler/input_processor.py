@@ -18,7 +18,7 @@ from qmlxd.prompt.prompt import Prompt
 from qmlxd.prompt.renderer import PromptRenderer, within
 from qmlxd.reply.answer_logprobs import AnswerLogprobs
 from qmlxd.reply.grammar.constraint import constraint_of, has_call_grammar
-from qmlxd.reply.grammar.matcher import Grammar, Grammars
+from qmlxd.reply.grammar.matcher import Grammar, GrammarCompiler
 from qmlxd.reply.grammar.strict import StrictCalls
 from qmlxd.reply.parser import StreamParser
 from qmlxd.reply.processor import OutputProcessor, SpecialTokens
@@ -38,7 +38,7 @@ class InputProcessor:
         model_info: ModelInfo,
         renderer: PromptRenderer,
         special_tokens: SpecialTokens,
-        grammars: Grammars,
+        grammars: GrammarCompiler,
         model_defaults: Sampling,
         store: planner.TurnLookup,
         loop_guard: bool,

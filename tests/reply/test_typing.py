@@ -26,7 +26,7 @@ from tests.support.replies.typed_calls import (
     TEXT,
     WAIT,
     WHOLE,
-    ByteGrammars,
+    ByteGrammarCompiler,
     arguments_text,
     branch,
     in_glm,
@@ -247,7 +247,7 @@ def go_on_at_random(grammar, start, rng, eos):
 @pytest.mark.parametrize("style", STYLES)
 @pytest.mark.parametrize(("output_format", "spell"), [(QWEN, in_qwen), (HERMES, in_json)])
 def test_a_required_call_may_be_any_valid_one_and_no_other(style, output_format, spell):
-    grammars = ByteGrammars()
+    grammars = ByteGrammarCompiler()
     for seed in range(8):
         rng = random.Random(seed)
         schema, shape, validator = Generator(rng, style).tool()

@@ -195,9 +195,9 @@ class Progress:
         self.generated += tokens
         self.passes += 1
 
-    def record_draft(self, source: DraftSource, width: int, accepted: int) -> None:
-        self.drafts[source].accepted += accepted
-        self.drafts[source].rejected += width - accepted
+    def record_draft(self, source: DraftSource, num_drafted: int, num_accepted: int) -> None:
+        self.drafts[source].accepted += num_accepted
+        self.drafts[source].rejected += num_drafted - num_accepted
 
     def _stop_waiting(self) -> None:
         if self.is_waiting:

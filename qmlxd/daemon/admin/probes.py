@@ -65,7 +65,7 @@ def _why_no_tools(text: TokenizerBundle) -> str | None:
         return "it has no chat template"
     template = Template(text.render, str(text.tokenizer.chat_template), text.output_format)
     try:
-        prompt = BoundTemplate(template, {}, keep=False).whole([{"role": "user", "content": "Hi"}], [_TOOL], True)
+        prompt = BoundTemplate(template, {}).whole([{"role": "user", "content": "Hi"}], [_TOOL], True)
     except RequestError as error:
         return error.message
     if not text.output_format.has_calls:

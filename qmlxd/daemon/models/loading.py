@@ -19,7 +19,7 @@ from qmlxd.prompt.images.processor import ImageProcessor, TextOnlyProcessor
 from qmlxd.prompt.renderer import PromptRenderer
 from qmlxd.prompt.template import Template
 from qmlxd.prompt.tokenizer import Tokenizer
-from qmlxd.reply.grammar.matcher import Grammars
+from qmlxd.reply.grammar.matcher import GrammarCompiler
 from qmlxd.reply.processor import SpecialTokens
 from qmlxd.scheduler.cache.handle import CacheHandle
 from qmlxd.settings.settings import Settings
@@ -34,7 +34,7 @@ class ModelFrontend(NamedTuple):
 
     renderer: PromptRenderer
     special_tokens: SpecialTokens
-    grammars: Grammars
+    grammars: GrammarCompiler
     defaults: Sampling
     takes_tools: bool
 
@@ -73,7 +73,7 @@ def load_frontend(folder: Path, settings: Settings, model_info: ModelInfo, image
         special_tokens=SpecialTokens.of(
             output_format, lambda text: tokenizer.encode(text).tolist(), tokenizer.token_bytes
         ),
-        grammars=Grammars(text.tokenizer, tokenizer.token_bytes, model_info.vocab_size, output_format),
+        grammars=GrammarCompiler(text.tokenizer, tokenizer.token_bytes, model_info.vocab_size, output_format),
         defaults=text.defaults,
         takes_tools=bool(template and template.shows_tools) and output_format.has_calls,
     )

@@ -38,7 +38,7 @@ class MessageHasher:
         """Return the schemas of the tools that a message calls."""
         return {call.name: self._parameters.get(call.name, {}) for call in message.calls}
 
-    def meaning_of(self, message: Message) -> MessageHash:
+    def hash_of(self, message: Message) -> MessageHash:
         """Hash a message. Call ids are left out: they only pair calls with results, which their order does too."""
         text = message.text.split(IMAGE_MARK) if IMAGE_MARK in message.text else message.text
         words = digest([message.role, text, message.reasoning])
@@ -48,9 +48,9 @@ class MessageHasher:
         bare = [self._without_defaults(call.name, call.arguments) for call in message.calls]
         return MessageHash(digest([words, as_sent]), digest([words, bare]))
 
-    def answer_of(self, reply: Message) -> MessageHash:
+    def answer_hash_of(self, reply: Message) -> MessageHash:
         """Hash what stays of a reply when a client drops its reasoning and trims its text."""
-        return self.meaning_of(Message(reply.role, reply.text.strip(), calls=reply.calls))
+        return self.hash_of(Message(reply.role, reply.text.strip(), calls=reply.calls))
 
     def _without_defaults(self, name: str, arguments: Json) -> list[Any]:
         schema = self._parameters.get(name, {})
@@ -62,14 +62,14 @@ class MessageHasher:
 class PrefixHashes:
     """The chained hash of each prefix of a conversation."""
 
-    def __init__(self, messages: list[Message], schemas: MessageHasher, seed: str) -> None:
+    def __init__(self, messages: list[Message], hasher: MessageHasher, seed: str) -> None:
         """`seed` stands for how messages are rendered."""
         self.messages = messages
-        self.schemas = schemas
+        self.hasher = hasher
         self._starts = [MessageHash(seed, seed)]
         for message in messages:
             before = self._starts[-1]
-            added = schemas.meaning_of(message)
+            added = hasher.hash_of(message)
             as_sent = _chained(before.as_sent, added.as_sent)
             self._starts.append(MessageHash(as_sent, _chained(before.without_defaults, added.without_defaults)))
         replies = [place for place, message in enumerate(messages) if message.role == "assistant"]
@@ -88,8 +88,8 @@ class PrefixHashes:
     def up_to(self, count: int) -> MessageHash:
         return self._starts[count]
 
-    def begins_with(self, count: int, meaning: MessageHash) -> bool:
-        return count <= len(self.messages) and self._starts[count].agrees_with(meaning)
+    def begins_with(self, count: int, expected: MessageHash) -> bool:
+        return count <= len(self.messages) and self._starts[count].agrees_with(expected)
 
 
 def _chained(before: str, added: str) -> str:

@@ -67,13 +67,13 @@ class PendingTurn:
 
     def with_reply(self, message: Message, generated: Tokens) -> TurnRecord:
         """Add the reply to the turn's record, with its tokens if the next prompt could hold them in its place."""
-        turn_record = replace_fields(self.turn_record, answers=[self._hasher.answer_of(message)])
+        turn_record = replace_fields(self.turn_record, answers=[self._hasher.answer_hash_of(message)])
         tokens = self._splicer.own_tokens(message, generated)
         if tokens is None:
             return turn_record
         opening = self._splicer.generation_prompt
         reply = GeneratedReply(
-            self._hasher.meaning_of(message), self._hasher.called_by(message), opening, tokens.tobytes()
+            self._hasher.hash_of(message), self._hasher.called_by(message), opening, tokens.tobytes()
         )
         return replace_fields(turn_record, replies=[reply])
 
@@ -142,7 +142,7 @@ class _Planner:
         self._callable = {tool.name for tool in request.tools}
         self._hasher = MessageHasher({tool.name: tool.parameters for tool in request.tools})
 
-        frame, style = self._source.bound_template.sample(has_system=bool(self._source.lead))
+        frame, style = self._source.bound_template.fingerprint(has_system=bool(self._source.lead))
         tools = {tool["function"]["name"]: canonical.digest(tool) for tool in self._source.shown_tools}
         self._preamble = Preamble.of(self._source.system_parts, renderer.tokenizer.without_controls(frame), tools)
         self._preamble_digest = _digest_of(self._preamble)

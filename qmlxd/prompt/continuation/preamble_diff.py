@@ -127,14 +127,14 @@ class PreambleDiff(NamedTuple):
 def _quoted(introduction: str, lines: list[Line]) -> list[str]:
     """Quote lines in a section for each place in the text. A line whose parent is quoted too stays with it."""
     sections: list[list[str]] = []
-    message_spans: set[tuple[str, ...]] = set()  # that the last section covers
+    places: set[tuple[str, ...]] = set()  # that the last section covers
     for text, below in lines:
-        if below not in message_spans:
+        if below not in places:
             place = " > ".join(f'"{_start_of(ancestor)}"' for ancestor in below[-_QUOTED_ANCESTORS:])
             sections.append([f"{introduction}, below {place}:" if below else f"{introduction}:"])
-            message_spans = {below}
+            places = {below}
         sections[-1].append(text)
-        message_spans.add((*below, text.strip()))
+        places.add((*below, text.strip()))
     return ["\n".join(section) for section in sections]
 
 

@@ -96,10 +96,10 @@ class Splicer:
         assert sent.render_reply
         if message.calls and self._template.shows_call_ids:  # results will bear the client's ids, not the model's
             return None
-        echo = sent.render_reply(message)
-        rendered = self._encode(echo)
+        as_history = sent.render_reply(message)
+        rendered = self._encode(as_history)
         ends = self._turn_ends(rendered)
-        if len(ends) != 1 or not self._is_shown_whole(message, self.generation_prompt, echo):
+        if len(ends) != 1 or not self._is_shown_whole(message, self.generation_prompt, as_history):
             return None
         ours = np.concatenate([sent.tokens[sent.generation_start :], generated])
         if ours[-1] in self._eos:
@@ -136,7 +136,7 @@ class Splicer:
 
     def _is_shown_whole(self, reply: Message, opening: str, text: str) -> bool:
         """Whether the template has kept the reply's reasoning. Where that is kept, an empty think block may be too."""
-        if self._source.bound_template.keep and self._think_start and not reply.reasoning:
+        if self._source.bound_template.preserve_reasoning and self._think_start and not reply.reasoning:
             opening, _, _ = opening.partition(self._think_start)
         reasoning = self._tokenizer.escape(reply.reasoning.strip(), assistant=True)
         return text.startswith(opening) and reasoning in text

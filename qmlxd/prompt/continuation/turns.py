@@ -17,14 +17,14 @@ class TurnMatcher:
 
     def __init__(self, turn_index: TurnIndex, history: PrefixHashes, preamble: str) -> None:
         """`preamble` is the digest of the request's preamble."""
-        self._cache = turn_index
+        self._turn_index = turn_index
         self._history = history
         self._preamble = preamble
         self._by_id = {turn_record.id: turn_record for turn_record in turn_index.turn_records}
 
     def nearest(self, distance: Callable[[Preamble], int]) -> TurnRecord | None:
         """Find the turn to continue. `distance` measures an earlier preamble against the request's."""
-        passed = [turn_record for turn_record in self._cache.turn_records if self._is_on_the_way(turn_record)]
+        passed = [turn_record for turn_record in self._turn_index.turn_records if self._is_on_the_way(turn_record)]
         ends = self._last_on_their_branches(passed)
         distances = {
             preamble: self._distance(preamble, distance) for preamble in {turn_record.preamble for turn_record in ends}
@@ -46,14 +46,14 @@ class TurnMatcher:
             parent = self._by_id.get(turn_record.parent)
 
     def preamble_of(self, turn_record: TurnRecord) -> Preamble | None:
-        return self._cache.preambles.get(turn_record.preamble)
+        return self._turn_index.preambles.get(turn_record.preamble)
 
     def reply_after(self, turn_record: TurnRecord) -> GeneratedReply | None:
         """Find the reply that we generated to that turn, if the request holds one that means the same."""
         following = self._history.messages[turn_record.messages : turn_record.messages + 1]
         for message in following:
             for reply in reversed(turn_record.replies):
-                if MessageHasher(reply.schemas).meaning_of(message).agrees_with(reply.meaning):
+                if MessageHasher(reply.schemas).hash_of(message).agrees_with(reply.meaning):
                     return reply
         return None
 
@@ -65,15 +65,15 @@ class TurnMatcher:
         if turn_record.follows_own_reply or self.reply_after(turn_record):
             return True
         following = self._history.messages[turn_record.messages : turn_record.messages + 1]
-        answers = map(self._history.schemas.answer_of, following)
+        answers = map(self._history.hasher.answer_hash_of, following)
         return any(answer.agrees_with(ours) for answer in answers for ours in turn_record.answers)
 
     def is_continued(self, turn_record: TurnRecord) -> bool:
         """Whether the request goes on from that turn, and neither goes back to it nor rewrites what followed."""
-        children = [each for each in self._cache.turn_records if each.parent == turn_record.id]
+        children = [each for each in self._turn_index.turn_records if each.parent == turn_record.id]
         if not children:
             return True
-        if turn_record.id not in self._cache.recent():
+        if turn_record.id not in self._turn_index.recent():
             return False
         if self._is_repeated(turn_record) or self.reply_after(turn_record):
             return True
@@ -115,5 +115,5 @@ class TurnMatcher:
     def _distance(self, preamble: str, distance: Callable[[Preamble], int]) -> float:
         if preamble == self._preamble:
             return -1
-        known = self._cache.preambles.get(preamble)
+        known = self._turn_index.preambles.get(preamble)
         return distance(known) if known else math.inf

@@ -31,7 +31,7 @@ class ImageOutcome(NamedTuple):
 
 class _Saved(NamedTuple):
     seed: int
-    pictures: list[tuple[bytes, ImageGrid, int]]
+    entries: list[tuple[bytes, ImageGrid, int]]
 
 
 class ImageHashCache:
@@ -53,17 +53,17 @@ class ImageHashCache:
         seed = xxhash.xxh3_64_intdigest(f"{_DECODER} {msgspec.structs.astuple(config)}".encode(), seed)
         return [xxhash.xxh3_128_digest(source.encode(), seed) for source in sources]
 
-    def of(self, keys: list[bytes]) -> dict[bytes, ImageOutcome]:
+    def lookup(self, keys: list[bytes]) -> dict[bytes, ImageOutcome]:
         """Look these keys up. Unknown ones are left out."""
         with self._lock:
             return {key: self._outcomes[key] for key in keys if key in self._outcomes}
 
-    def add(self, learned: dict[bytes, ImageOutcome]) -> None:
+    def add(self, outcomes: dict[bytes, ImageOutcome]) -> None:
         """Remember these in memory. `save` writes them."""
         with self._lock:
-            if not learned.keys() <= self._outcomes.keys():
+            if not outcomes.keys() <= self._outcomes.keys():
                 self._is_saved = False
-            self._outcomes.update(learned)
+            self._outcomes.update(outcomes)
 
     def save(self) -> None:
         """Write the file, if anything has been added."""
@@ -72,7 +72,7 @@ class ImageHashCache:
         with self._writing:
             with self._lock:
                 self._is_saved = True
-                pictures = [
+                entries = [
                     (key, *known) for key, known in self._outcomes.items() if isinstance(known.outcome, ImageGrid)
                 ]
             if self._file:
@@ -80,7 +80,7 @@ class ImageHashCache:
                     self._file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
                     self._file.touch(mode=0o600)
                     # zlib's checksum tells a torn or damaged file.
-                    self._file.write_bytes(zlib.compress(msgspec.msgpack.encode((self._seed, pictures)), level=0))
+                    self._file.write_bytes(zlib.compress(msgspec.msgpack.encode((self._seed, entries)), level=0))
 
     def keep_pixels(self, grid: ImageGrid, pixels: bytes) -> None:
         if len(pixels) <= _PIXEL_BYTES:
@@ -105,6 +105,6 @@ class ImageHashCache:
         if self._file:
             with suppress(OSError, ValueError, zlib.error):
                 saved = msgspec.msgpack.decode(zlib.decompress(self._file.read_bytes()), type=_Saved)
-                self._outcomes.update({key: ImageOutcome(grid, pixels) for key, grid, pixels in saved.pictures})
+                self._outcomes.update({key: ImageOutcome(grid, pixels) for key, grid, pixels in saved.entries})
                 return saved.seed
         return secrets.randbits(64)

@@ -42,9 +42,9 @@ class ImageInput(NamedTuple):
 class ImageProcessor:
     """Preprocesses images for a model that has a vision encoder."""
 
-    def __init__(self, config: ImageConfig, known: ImageHashCache) -> None:
+    def __init__(self, config: ImageConfig, hash_cache: ImageHashCache) -> None:
         self._config = config
-        self._hash_cache = known
+        self._hash_cache = hash_cache
 
     def decode_in_steps(self, request: Request, limit: int) -> Iterator[int]:
         """Decode a request's new images, one in each step, so that `see` has none left to decode.
@@ -52,7 +52,7 @@ class ImageProcessor:
         Each step ends by yielding the pixel count of the image that the next will decode.
         """
         images = self._keyed(_parts_to_show(request))
-        yield from self._decode_unknown(images, self._hash_cache.of([key for key, _ in images]), limit)
+        yield from self._decode_unknown(images, self._hash_cache.lookup([key for key, _ in images]), limit)
 
     def process(self, request: Request, limit: int) -> tuple[Request, list[ImageInput]]:
         """Return the request with a placeholder or a reason in each image's place, and the images themselves."""
@@ -78,7 +78,7 @@ class ImageProcessor:
         if not parts:
             return []
         images = self._keyed(parts)
-        known = self._hash_cache.of([key for key, _ in images])
+        known = self._hash_cache.lookup([key for key, _ in images])
         for _ in self._decode_unknown(images, known, limit):
             pass
         return [known[key].outcome for key, _ in images]

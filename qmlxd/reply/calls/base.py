@@ -27,7 +27,7 @@ class NoOpening(Enum):
     NOT_HERE = auto()
 
 
-class Leftovers(Enum):
+class SkipResult(Enum):
     """The result of skipping markup, or junk after a call."""
 
     SKIPPED_ONE = auto()
@@ -96,9 +96,9 @@ class ToolParser(ABC):
         """Start a reader if a call opens at the start of `text`, which is what the buffer shows."""
 
     @abstractmethod
-    def skip_leftover(self, buffer: TextBuffer) -> Leftovers:
+    def skip_leftover(self, buffer: TextBuffer) -> SkipResult:
         """Drop one piece of junk after a call."""
 
-    def skip_markup(self, text: str, out: list[Part]) -> Leftovers:
+    def skip_markup(self, text: str, out: list[Part]) -> SkipResult:
         """Drop one piece of markup that opens no call, and switch between reasoning and the answer as it says."""
-        return Leftovers.NO_MORE
+        return SkipResult.NO_MORE

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from qmlxd.core.events import CallStart, Part
 from qmlxd.reply.arguments.writer import InvalidCallError
-from qmlxd.reply.calls.base import CallReader, Leftovers, NoOpening, ParseOutcome, ToolParser
+from qmlxd.reply.calls.base import CallReader, NoOpening, ParseOutcome, SkipResult, ToolParser
 from qmlxd.reply.stopping import partial_marker_start
 from qmlxd.reply.text_buffer import CUT, END, TextBuffer
 
@@ -89,9 +89,9 @@ class TentativeParse(CallReader):
 
     def _between_calls(self) -> bool:
         if self._calls:
-            leftovers = self._parser.skip_leftover(self._scratch)
-            if leftovers is not Leftovers.NO_MORE:
-                return leftovers is Leftovers.SKIPPED_ONE
+            skipped = self._parser.skip_leftover(self._scratch)
+            if skipped is not SkipResult.NO_MORE:
+                return skipped is SkipResult.SKIPPED_ONE
         if self._scratch.peek() == END and self._calls:
             self._passed = True
             return True

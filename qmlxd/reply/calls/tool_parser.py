@@ -6,7 +6,7 @@ from functools import cached_property
 import regex
 
 from qmlxd.core.events import Part
-from qmlxd.reply.calls.base import CallReader, Leftovers, NoOpening, ToolParser
+from qmlxd.reply.calls.base import CallReader, NoOpening, SkipResult, ToolParser
 from qmlxd.reply.calls.matching import GAP, Pattern, exactly, first_characters_of, is_cut_in, match_start
 from qmlxd.reply.calls.reader import ReaderOptions, StreamingCallReader
 from qmlxd.reply.calls.tentative import TentativeParse
@@ -50,19 +50,19 @@ class StreamingToolParser(ToolParser):
         tentative = self._last_tentative
         return self.emitter.in_reasoning and tentative is not None and tentative.may_have_ended
 
-    def skip_markup(self, text: str, out: list[Part]) -> Leftovers:
+    def skip_markup(self, text: str, out: list[Part]) -> SkipResult:
         for pattern, is_reasoning in self._switches_here():
             found = match_start(pattern, text)
             if found is NoOpening.NOT_YET:
-                return Leftovers.NOT_YET
+                return SkipResult.NOT_YET
             if is_cut_in(pattern, text):
                 self.buffer.take(len(text) - 1)
-                return Leftovers.SKIPPED_ONE
+                return SkipResult.SKIPPED_ONE
             if found is not NoOpening.NOT_HERE and found[0]:
                 self.buffer.take(found.end())
                 self.emitter.switch(is_reasoning, out)
-                return Leftovers.SKIPPED_ONE
-        return Leftovers.NO_MORE
+                return SkipResult.SKIPPED_ONE
+        return SkipResult.NO_MORE
 
     def _switches_here(self) -> list[tuple[Pattern, bool]]:
         """List the markup that counts here. Within text a think marker is a word, but before it a thought may open."""
@@ -92,11 +92,11 @@ class StreamingToolParser(ToolParser):
             return found
         return self.reader(buffer, ReaderOptions(self.output_format, self.tools, declared_only=True))
 
-    def skip_leftover(self, buffer: TextBuffer) -> Leftovers:
+    def skip_leftover(self, buffer: TextBuffer) -> SkipResult:
         found = match_start(self._leftover, buffer.peek())
         if found is NoOpening.NOT_YET:
-            return Leftovers.NOT_YET
+            return SkipResult.NOT_YET
         if found is NoOpening.NOT_HERE or not found[0]:
-            return Leftovers.NO_MORE
+            return SkipResult.NO_MORE
         buffer.take(found.end())
-        return Leftovers.SKIPPED_ONE
+        return SkipResult.SKIPPED_ONE

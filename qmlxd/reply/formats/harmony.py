@@ -18,7 +18,7 @@ from qmlxd.core.events import Part
 from qmlxd.core.formats.output_format import OutputFormat
 from qmlxd.core.formats.template_adapter import ApplyTemplate, TemplateAdapter, without
 from qmlxd.core.request import Json
-from qmlxd.reply.calls.base import CallReader, Leftovers, NoOpening
+from qmlxd.reply.calls.base import CallReader, NoOpening, SkipResult
 from qmlxd.reply.calls.literal_reader import OPEN_BRACE, LiteralCallReader
 from qmlxd.reply.calls.matching import GAP, Pattern, is_cut_in, match_start
 from qmlxd.reply.calls.reader import ReaderOptions, Steps
@@ -77,26 +77,26 @@ class HarmonyToolParser(StreamingToolParser):
     def may_open_call(self) -> bool:
         return self._in_header
 
-    def skip_markup(self, text: str, out: list[Part]) -> Leftovers:
+    def skip_markup(self, text: str, out: list[Part]) -> SkipResult:
         if self._is_call_due:
-            return Leftovers.NO_MORE
+            return SkipResult.NO_MORE
         in_body = self.emitter.in_reasoning or self.emitter.has_text
         if not text.startswith("<") and in_body:
-            return Leftovers.NO_MORE
+            return SkipResult.NO_MORE
         header = match_start(_HEADER, text)
         self._in_header = header is NoOpening.NOT_YET
         if header is NoOpening.NOT_YET:
-            return Leftovers.NOT_YET
+            return SkipResult.NOT_YET
         if header is NoOpening.NOT_HERE:
             return self._skip_lone_token(text)
         return self._skip_header(header[0], text[header.end() :], out)
 
-    def _skip_header(self, header: str, rest: str, out: list[Part]) -> Leftovers:
+    def _skip_header(self, header: str, rest: str, out: list[Part]) -> SkipResult:
         recipient = _RECIPIENT.search(header) if self.tools else None
         arguments = match_start(_ARGUMENTS, rest) if recipient else NoOpening.NOT_HERE
         if arguments is NoOpening.NOT_YET:
             self._in_header = True
-            return Leftovers.NOT_YET
+            return SkipResult.NOT_YET
         self.buffer.take(len(header))
         if recipient and arguments is not NoOpening.NOT_HERE:
             self._call = _Recipient(recipient[1], self.buffer.position)
@@ -106,17 +106,17 @@ class HarmonyToolParser(StreamingToolParser):
             if not self.emitter.in_reasoning:
                 self.emitter.end_block(out)
             self.emitter.switch(bool(channel and channel[1] == "analysis"), out)
-        return Leftovers.SKIPPED_ONE
+        return SkipResult.SKIPPED_ONE
 
-    def _skip_lone_token(self, text: str) -> Leftovers:
+    def _skip_lone_token(self, text: str) -> SkipResult:
         if is_cut_in(_HEADER, text):
             self.buffer.take(len(text) - 1)
-            return Leftovers.SKIPPED_ONE
+            return SkipResult.SKIPPED_ONE
         token = match_start(_LONE_TOKEN, text)
         if isinstance(token, NoOpening):
-            return Leftovers.NOT_YET if token is NoOpening.NOT_YET else Leftovers.NO_MORE
+            return SkipResult.NOT_YET if token is NoOpening.NOT_YET else SkipResult.NO_MORE
         self.buffer.take(token.end())
-        return Leftovers.SKIPPED_ONE
+        return SkipResult.SKIPPED_ONE
 
     @property
     def _is_call_due(self) -> bool:

@@ -128,7 +128,7 @@ class _TokenizerAdapter:
         return list(self._tokenizer.encode(text, add_special_tokens=False))
 
 
-class Grammars:
+class GrammarCompiler:
     """Compiles grammars for one model.
 
     The threads that prepare requests share it. Its lock guards llguidance's tokenizer, which is made at the first use.

@@ -42,7 +42,7 @@ SCHEMA = {
 )
 def test_arguments_mean_the_same_after_key_order_and_defaults_alone(one, other, agree):
     first, second = (
-        MessageHasher({"f": SCHEMA}).meaning_of(Message("assistant", calls=[Call(str(id(each)), "f", each)]))
+        MessageHasher({"f": SCHEMA}).hash_of(Message("assistant", calls=[Call(str(id(each)), "f", each)]))
         for each in (one, other)
     )
     assert first.agrees_with(second) == agree
@@ -50,8 +50,8 @@ def test_arguments_mean_the_same_after_key_order_and_defaults_alone(one, other, 
 
 @pytest.mark.parametrize("other", [Message("assistant", "Yes. ", "Why not"), Message("assistant", "Yes.", "Why not?")])
 def test_a_reply_with_other_text_or_reasoning_means_something_else(other):
-    meaning_of = MessageHasher({}).meaning_of
-    assert not meaning_of(Message("assistant", "Yes.", "Why not")).agrees_with(meaning_of(other))
+    hash_of = MessageHasher({}).hash_of
+    assert not hash_of(Message("assistant", "Yes.", "Why not")).agrees_with(hash_of(other))
 
 
 @given(st.lists(st.builds(DocumentEnd, st.integers(0, 40_000), st.booleans()), max_size=8), st.integers(0, 20_000))

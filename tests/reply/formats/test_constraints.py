@@ -32,7 +32,7 @@ from tests.support.replies.family_replies import (
     in_lfm,
 )
 from tests.support.replies.generated_schemas import STYLES, Generator
-from tests.support.replies.typed_calls import SAY, WAIT, ByteGrammars, shuffled
+from tests.support.replies.typed_calls import SAY, WAIT, ByteGrammarCompiler, shuffled
 
 STRICT = [replace(EDIT, strict=True), replace(EDIT, name="edit_all"), NOW]
 TITLE = {"type": "object", "properties": {"title": TEXT}, "required": ["title"], "additionalProperties": False}
@@ -289,7 +289,7 @@ def finish_at_random(grammar, start, closers, rng, eos):
 def test_a_required_call_may_be_any_valid_one_and_no_other(name, closer, followers):
     closers = [(closer + follower).encode() for follower in ["", *followers]]
     it = family(name)
-    grammars = ByteGrammars()
+    grammars = ByteGrammarCompiler()
     output_format = detect(parrots.template_of(name), [])
     for seed, style in enumerate([*STYLES] * 2):
         rng = random.Random(seed)

@@ -12,7 +12,7 @@ from qmlxd.core.events import Arguments, CallStart, Reasoning, Text, merged
 from qmlxd.core.request import Request, Tool, ToolChoice
 from qmlxd.prompt.tokenizer import Tokenizer
 from qmlxd.reply.grammar.constraint import constraint_of
-from qmlxd.reply.grammar.matcher import Grammars
+from qmlxd.reply.grammar.matcher import GrammarCompiler
 from qmlxd.reply.grammar.strict import StrictCalls
 from qmlxd.reply.parser import StreamParser
 from qmlxd.reply.processor import OutputProcessor, SpecialTokens
@@ -131,7 +131,7 @@ class Family:
         self.thinks = bool(self._thought)
         self.in_reasoning = self._thought.startswith("{")
         self.tokenizer = Tokenizer(bundle.tokenizer, self.output_format)
-        self._grammars = Grammars(
+        self._grammars = GrammarCompiler(
             bundle.tokenizer, self.tokenizer.token_bytes, len(bundle.tokenizer), self.output_format
         )
         self._special_tokens = SpecialTokens.of(self.output_format, self.encode, self.tokenizer.token_bytes)

@@ -9,7 +9,7 @@ from qmlxd.core.request import Request, Tool, ToolChoice
 from qmlxd.engine.loading.tokenizer import load_tokenizer_bundle
 from qmlxd.prompt.tokenizer import Tokenizer
 from qmlxd.reply.grammar.constraint import constraint_of, write
-from qmlxd.reply.grammar.matcher import Grammars
+from qmlxd.reply.grammar.matcher import GrammarCompiler
 
 write_cached = cached({}, key=msgspec.json.encode)(write)  # as the daemon does, in `grammar_process`
 
@@ -21,7 +21,7 @@ class Judge:
         self.output_format = text.output_format
         self.size = len(text.tokenizer) + 9
         self.tokenizer = Tokenizer(text.tokenizer, text.output_format)
-        self.grammars = Grammars(text.tokenizer, self.tokenizer.token_bytes, self.size, text.output_format)
+        self.grammars = GrammarCompiler(text.tokenizer, self.tokenizer.token_bytes, self.size, text.output_format)
 
     def of_tools(self, *schemas, calls="qwen_xml"):
         tools = [Tool(f"read{n or ''}", "", schema) for n, schema in enumerate(schemas)]

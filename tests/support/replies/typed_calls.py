@@ -7,7 +7,7 @@ import llguidance
 from qmlxd.core.events import merged
 from qmlxd.core.request import Tool
 from qmlxd.reply.formats.registry import detect
-from qmlxd.reply.grammar.matcher import Grammars
+from qmlxd.reply.grammar.matcher import GrammarCompiler
 from qmlxd.reply.parser import StreamParser
 from tests.support.replies.output import QWEN
 from tests.support.replies.qwen_calls import spelt
@@ -43,7 +43,7 @@ def shuffled(arguments, rng):
     return dict(rng.sample(list(arguments.items()), len(arguments)))
 
 
-class ByteGrammars(Grammars):
+class ByteGrammarCompiler(GrammarCompiler):
     """Each byte is a token."""
 
     def __init__(self):

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import regex
 
-from qmlxd.reply.calls.base import Leftovers, NoOpening
+from qmlxd.reply.calls.base import NoOpening, SkipResult
 from qmlxd.reply.formats.qwen_xml import lexer
 from qmlxd.reply.formats.qwen_xml.lexer import Lexeme, LexemeKind
 from qmlxd.reply.text_buffer import TextBuffer
@@ -49,23 +49,23 @@ def opening_of(text: str) -> Opening | NoOpening:
     return NoOpening.NOT_HERE
 
 
-def skip_leftover(buffer: TextBuffer) -> Leftovers:
+def skip_leftover(buffer: TextBuffer) -> SkipResult:
     """Drop white space, a closing tag too many, or a <tool_call> that ends the turn."""
     text = buffer.peek()
     lexeme = lexer.lexeme_at(text, 0)
     if lexeme is None:
-        return Leftovers.NOT_YET
+        return SkipResult.NOT_YET
     if lexeme.kind is LexemeKind.CALL:
         follower = _next_after_space(text, len(lexeme.text))
         if follower is None:
-            return Leftovers.NOT_YET
+            return SkipResult.NOT_YET
         is_leftover = follower.kind is LexemeKind.TURN_END
     else:
         is_leftover = lexeme.kind in lexer.CLOSERS_AND_SPACE
     if not is_leftover:
-        return Leftovers.NO_MORE
+        return SkipResult.NO_MORE
     buffer.take(len(lexeme.text))
-    return Leftovers.SKIPPED_ONE
+    return SkipResult.SKIPPED_ONE
 
 
 def _next_after_space(text: str, at: int) -> Lexeme | None:

@@ -1,7 +1,7 @@
 """Finds Qwen's calls in a reply, and tells a real call from one that may be an example."""
 
 from qmlxd.core.events import Part
-from qmlxd.reply.calls.base import CallReader, Leftovers, NoOpening, ToolParser
+from qmlxd.reply.calls.base import CallReader, NoOpening, SkipResult, ToolParser
 from qmlxd.reply.calls.tentative import TentativeParse
 from qmlxd.reply.formats.qwen_xml.call import Qwen3XmlCallReader
 from qmlxd.reply.formats.qwen_xml.openings import opening_of, skip_leftover
@@ -21,13 +21,13 @@ class Qwen3XmlToolParser(ToolParser):
     def may_open_call(self) -> bool:
         return not self.emitter.quoting
 
-    def skip_markup(self, text: str, out: list[Part]) -> Leftovers:
+    def skip_markup(self, text: str, out: list[Part]) -> SkipResult:
         """Drop a call's opening that the output limit has cut."""
         may_be_call = self.tools and text.startswith(self.output_format.call_start) and not self.emitter.quoting
         if not (may_be_call and text.endswith(CUT) and opening_of(text[:-1]) is NoOpening.NOT_YET):
-            return Leftovers.NO_MORE
+            return SkipResult.NO_MORE
         self.buffer.take(len(text) - 1)
-        return Leftovers.SKIPPED_ONE
+        return SkipResult.SKIPPED_ONE
 
     def open_call(self, text: str) -> CallReader | NoOpening:
         in_reasoning = self.emitter.in_reasoning
@@ -53,5 +53,5 @@ class Qwen3XmlToolParser(ToolParser):
         opening = opening_of(buffer.peek())
         return opening if isinstance(opening, NoOpening) else Qwen3XmlCallReader(opening, buffer, self.tools)
 
-    def skip_leftover(self, buffer: TextBuffer) -> Leftovers:
+    def skip_leftover(self, buffer: TextBuffer) -> SkipResult:
         return skip_leftover(buffer)
