@@ -22,6 +22,7 @@ from qmlxd.engine.protocol import DeviceError, MemoryUse
 
 P = ParamSpec("P")
 T = TypeVar("T")
+_MLX_VERSION = version("mlx")
 
 # MLX has no type for the device's faults. It raises RuntimeError, with a prefix such as [METAL] or [metal::malloc].
 _DEVICE_FAULT = re.compile(r"\[(metal|malloc)\b", re.IGNORECASE)
@@ -43,7 +44,7 @@ def name() -> str:
 
 def hardware() -> str:
     """Describe the device and the MLX version, for which a latency profile holds."""
-    return f"{mx.device_info().get('device_name')}, {os.cpu_count()} cores, {name()}, MLX {version('mlx')}"
+    return f"{mx.device_info().get('device_name')}, {os.cpu_count()} cores, {name()}, MLX {_MLX_VERSION}"
 
 
 def on_device(command: Callable[P, T]) -> Callable[P, T]:

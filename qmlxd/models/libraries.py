@@ -58,14 +58,14 @@ def _mlx_lm_has(model_type: str, architectures: Any) -> bool:
     if any((model_type, str(name)) in tables.get("MODEL_ARCHITECTURE_REMAPPING", {}) for name in names):
         return True
     module = tables["MODEL_REMAPPING"].get(model_type, model_type)
-    return module in {path.stem for path in (folder / "models").iterdir()}
+    return module in _model_modules(folder)
 
 
 def _mlx_vlm_has(folder: Path, model_type: str) -> bool:
     """Whether mlx-vlm has a language model of this type. It has detectors, encoders and image generators too."""
     name = _remappings(folder)["MODEL_REMAPPING"].get(model_type.lower(), model_type.lower())
-    package = next((path for path in (folder / "models").iterdir() if path.name == name), None)
-    return package is not None and any(b"LanguageModel" in file.read_bytes() for file in package.glob("*.py"))
+    files = (folder / "models" / name).glob("*.py")
+    return name in _model_modules(folder) and any(b"LanguageModel" in file.read_bytes() for file in files)
 
 
 def _package_folder(name: str) -> Path | None:
@@ -75,6 +75,12 @@ def _package_folder(name: str) -> Path | None:
         return None
     folder = Path(spec.origin).parent if spec and spec.origin else None
     return folder if folder and (folder / "models").is_dir() else None
+
+
+@cache
+def _model_modules(folder: Path) -> set[str]:
+    """Name the modules and packages in a library's `models`."""
+    return {path.stem for path in (folder / "models").iterdir()}
 
 
 @cache
