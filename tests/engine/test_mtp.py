@@ -8,6 +8,7 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 import pytest
+from cachetools import cached
 from mlx_lm.models.cache import KVCache
 from mlx_lm.utils import load_model
 from structlog.testing import capture_logs
@@ -152,10 +153,21 @@ def with_mtp(model, tmp_path_factory):
     return folder
 
 
+@pytest.fixture(scope="module")
+def undrafted(model, tmp_path_factory):
+    """Answers a request with no drafts and nothing cached."""
+
+    @cached({}, key=lambda messages, **fields: json.dumps([messages, fields]))
+    def ask(messages, **fields):
+        with Local(model, tmp_path_factory.mktemp("undrafted") / "cache", speculation="off") as local:
+            return local.ask(messages, **fields)
+
+    return ask
+
+
 @pytest.mark.parametrize("fields", [{}, {"temperature": 0.7, "seed": 1}, {"temperature": 20, "top_k": 0, "seed": 1}])
-def test_the_mtp_module_drafts_several_tokens_deep_and_changes_nothing(with_mtp, tmp_path, fields):
-    with Local(with_mtp, tmp_path / "plain", speculation="off") as local:
-        plain = local.ask(COUNT, max_tokens=100, **fields)
+def test_the_mtp_module_drafts_several_tokens_deep_and_changes_nothing(with_mtp, undrafted, tmp_path, fields):
+    plain = undrafted(COUNT, max_tokens=100, **fields)
     with Local(with_mtp, tmp_path / "drafted") as local:
         drafted = local.ask(COUNT, max_tokens=100, **fields)
     counts = drafted.progress.drafts["mtp"]
@@ -191,12 +203,11 @@ def test_each_draft_is_what_the_mtp_module_gives_for_the_prompt_and_the_reply_so
     assert max(np.abs(logits - expected[count - 1]).max() for count, logits in seen.items()) < 1e-4
 
 
-def test_the_mtp_module_goes_on_drafting_after_a_preemption(with_mtp, tmp_path, monkeypatch):
-    with Local(with_mtp, tmp_path / "alone", speculation="off") as local:
-        alone = local.ask(COUNT, max_tokens=120)
+def test_the_mtp_module_goes_on_drafting_after_a_preemption(with_mtp, undrafted, tmp_path, monkeypatch):
+    alone = undrafted(COUNT, max_tokens=100)
     short_time_slices(monkeypatch, num_steps=8)
     with Local(with_mtp, tmp_path / "together") as local:
-        replies = local.together(local.submit(COUNT, session, max_tokens=120) for session in "ab")
+        replies = local.together(local.submit(COUNT, session, max_tokens=100) for session in "ab")
     assert any(reply.progress.pauses for reply in replies)
     for reply in replies:
         assert reply.progress.drafts["mtp"].accepted > 50
@@ -204,7 +215,7 @@ def test_the_mtp_module_goes_on_drafting_after_a_preemption(with_mtp, tmp_path, 
 
 
 @pytest.mark.parametrize("name", ["mtp.safetensors", "model-mtp.safetensors"])
-def test_checkpoints_saved_with_and_without_mtp_serve_each_other(model, with_mtp, tmp_path, cold, name):
+def test_checkpoints_saved_with_and_without_mtp_serve_each_other(model, with_mtp, undrafted, tmp_path, name):
     mtp_folder = shutil.copytree(with_mtp, tmp_path / "model")
     (mtp_folder / "mtp.safetensors").rename(mtp_folder / name)
     messages = [user(prose(100) + " CUE_HELLO")]
@@ -213,7 +224,7 @@ def test_checkpoints_saved_with_and_without_mtp_serve_each_other(model, with_mtp
         with Local(folder, tmp_path / "cache") as local:
             reply = local.ask(messages)
             assert ("mtp" in local.served_model.draft_sources()) == (folder is mtp_folder)
-        assert distance(reply, cold(messages)) < 1e-3
+        assert distance(reply, undrafted(messages)) < 1e-3
         computed.append(reply.computed)
         messages += [reply.message, user("CUE_DONE")]
     assert computed[0] > 100
@@ -226,9 +237,9 @@ def test_the_first_release_s_tree_for_mtp_weights_named_like_a_shard_still_serve
     with monkeypatch.context() as patch:
         patch.setattr("qmlxd.models.fingerprint.is_side_file", lambda path: False)
         with Local(folder, tmp_path / "cache") as local:
-            local.ask([user(prose(100))])
+            local.ask([user(prose(100))], max_tokens=1)
     with Local(folder, tmp_path / "cache") as local:
-        assert local.ask([user(prose(100))]).computed <= TAIL
+        assert local.ask([user(prose(100))], max_tokens=1).computed <= TAIL
 
 
 def spoil(folder, fault):

@@ -129,7 +129,7 @@ DAMAGES = {
 def test_a_tree_outlives_its_tree_json_and_gets_its_probe_back(model, tmp_path, damage):
     messages = [user(prose(100))]
     with Local(model, tmp_path) as local:
-        local.ask(messages)
+        local.ask(messages, max_tokens=1)
     (file,) = tmp_path.glob("tree-*/tree.json")
     sound = file.read_bytes()
     file.unlink()
@@ -140,14 +140,14 @@ def test_a_tree_outlives_its_tree_json_and_gets_its_probe_back(model, tmp_path, 
         unloaded = local._loop.call(local.loader.open, model, Settings(model=str(model)))
         assert unloaded.store.path == file.parent  # so neither eviction nor prune takes it for nobody's
     with Local(model, tmp_path) as local:
-        assert local.ask(messages).computed <= TAIL
+        assert local.ask(messages, max_tokens=1).computed <= TAIL
     assert file.read_bytes() == sound
 
 
 def test_a_tree_whose_owner_cannot_be_told_outlasts_a_plain_prune(model, tmp_path):
     messages = [user(prose(100))]
     with Local(model, tmp_path) as local:
-        local.ask(messages)
+        local.ask(messages, max_tokens=1)
     (file,) = tmp_path.glob("tree-*/tree.json")
     sound, info = file.read_bytes(), read_info(file.parent)
     for place in range(0, len(sound), 11):
@@ -161,7 +161,7 @@ def test_a_tree_whose_owner_cannot_be_told_outlasts_a_plain_prune(model, tmp_pat
     titles = [str(part) for part in cache_views.cache(listing.ls(tmp_path, [])).renderables]
     assert f"{file.parent.name} (model unknown)" in titles
     with Local(model, tmp_path) as local:
-        assert local.ask(messages).computed <= TAIL
+        assert local.ask(messages, max_tokens=1).computed <= TAIL
 
 
 def test_a_model_whose_weights_give_nan_fails_its_load(model, tmp_path):
