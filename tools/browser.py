@@ -18,13 +18,16 @@ MISSING = None if _CHOSEN or _CHROMIUM else "needs Chromium or Chrome; Debian's 
 _HIDDEN_PAGES = "WebUIOmniboxPopup,WebUIOmniboxAimPopup,PreloadTopChromeWebUI,SpareRendererForSitePerProcess"
 # Our list takes the place of Playwright's, so it repeats the features that ask other hosts.
 _CALLS_HOME = "AimEnabled,LensOverlay,MediaRouter,NetworkTimeServiceQuerying,OptimizationHints,PreconnectToSearch"
+_FLAGS = [
+    f"--disable-features={_HIDDEN_PAGES},{_CALLS_HOME},RenderDocument",  # which builds a new frame for each page
+    "--enable-features=NetworkServiceInProcess2",  # the page loads two dozen modules, each a message between processes
+]
 
 
 @contextmanager
 def launched():
     name = _CHOSEN or "chromium"
-    chromium = {"executable_path": _CHROMIUM, "args": [f"--disable-features={_HIDDEN_PAGES},{_CALLS_HOME}"]}
-    options = chromium if name == "chromium" else {}
+    options = {"executable_path": _CHROMIUM, "args": _FLAGS} if name == "chromium" else {}
     with sync_playwright() as playwright, playwright[name].launch(**options) as browser:
         yield browser
 

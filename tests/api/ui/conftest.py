@@ -12,11 +12,6 @@ from tools.process import Daemon
 expect.set_options(timeout=60_000)
 KEY = "sesame"
 MARKUP = '<img src=x onerror="document.title=1">'
-# A timer that only resolves a promise is a pause between two polls.
-SHORT_PAUSES = """{
-    const wait = setTimeout;
-    window.setTimeout = (then, milliseconds) => wait(then, milliseconds / (/native code/.test(then) ? 5 : 1));
-}"""
 
 
 @pytest.fixture(scope="session")
@@ -48,7 +43,7 @@ def browser():
 def watched_page(browser):
     """It must raise no error, break no policy and ask no other host."""
     faults = []
-    with browser.new_context() as context:
+    with browser.new_context(reduced_motion="reduce") as context:  # without a GPU, an animation keeps a core busy
         page = context.new_page()
         page.on("pageerror", faults.append)
         page.on("console", lambda message: "Policy" in message.text and faults.append(message.text))
@@ -67,7 +62,6 @@ def page(browser):
 @pytest.fixture(scope="package")
 def shared_tab(browser):
     with watched_page(browser) as (page, faults):
-        page.add_init_script(SHORT_PAUSES)
         yield page, faults
 
 

@@ -62,15 +62,15 @@ def test_a_running_job_shows_and_escape_stops_it(owner, daemon):
 
 def test_every_running_job_shows_to_the_owner_and_to_a_guest(page, model, tmp_path):
     with Daemon(model, tmp_path, "--max-num-seqs", "16", command=HOLDABLE) as daemon, ThreadPoolExecutor(13) as pool:
-        with held_at(daemon, 60):
+        with held_at(daemon, 30):
             pending = [
-                pool.submit(ask, daemon, [user(f"{n} CUE_LONG")], f"agent-{n}", max_tokens=90) for n in range(13)
+                pool.submit(ask, daemon, [user(f"{n} CUE_LONG")], f"agent-{n}", max_tokens=30) for n in range(13)
             ]
             for address in (f"{daemon.url}/ui", owners_link(daemon)):
                 page.goto(address)
                 expect(page.locator("#now li", has_text="Replying")).to_have_count(13)
             expect(page.locator("#now")).to_contain_text("agent-12")
-        assert all(each.result().generated == 90 for each in pending)
+        assert all(each.result().generated == 30 for each in pending)
 
 
 def test_what_clients_and_the_model_wrote_stays_text(owner, daemon):

@@ -228,8 +228,8 @@ def test_the_stats_of_twelve_clients_add_up_as_in_qmlxctl(owner, daemon):
 
 def test_the_models_show_their_memory_and_a_reply_its_speed(owner, daemon):
     daemon.http.post("/v1/embeddings", json={"model": "embedder", "input": "Otters."}).raise_for_status()
-    with ThreadPoolExecutor() as pool, held_at(daemon, 60):
-        pool.submit(send, daemon, [user("CUE_LONG")], "fast", max_tokens=70)
+    with ThreadPoolExecutor() as pool, held_at(daemon, 30):
+        pool.submit(send, daemon, [user("CUE_LONG")], "fast", max_tokens=30)
         expect(owner.locator("#requests")).to_contain_text(re.compile(r"Replying . [\d,.]+ tok/s"))
         expect(owner.locator("#decode")).to_contain_text(re.compile(r"[\d,.]+ tok/snow, for 1 reply"))
     expect(owner.locator("#model-list li")).to_have_text(
