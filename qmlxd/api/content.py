@@ -102,10 +102,12 @@ class ContentPart(Struct):
         return next(filter(None, map(_data_in, places)), "")
 
     def _is_image(self) -> bool:
-        given = self._data_or_url()
         if "image" in self.type or self.type == "computer_screenshot":
-            return bool(given) or not (self.text or self.refusal)
-        return "file" in self.type and given.startswith("data:image/") and not given.startswith("data:image/svg")
+            return bool(self._data_or_url()) or not (self.text or self.refusal)
+        if "file" not in self.type:
+            return False
+        given = self._data_or_url()
+        return given.startswith("data:image/") and not given.startswith("data:image/svg")
 
     def _document(self) -> TextPiece:
         attachment = attachment_in(asdict(self))
