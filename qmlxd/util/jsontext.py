@@ -83,7 +83,7 @@ def _decode(data: bytes | bytearray | str) -> Any:
 
 
 def _without_surrogates(value: Any) -> Any:
-    if isinstance(value, str):
+    if isinstance(value, str) and not value.isascii():
         starts = range(0, len(value), _SCAN_CHARACTERS)
         return "".join(_LONE_SURROGATE.sub("\ufffd", value[start : start + _SCAN_CHARACTERS]) for start in starts)
     if isinstance(value, dict):

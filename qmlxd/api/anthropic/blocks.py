@@ -104,7 +104,7 @@ class ContentBlockReader:
             else:
                 pieces.append(self._piece(block, place))
         rest = message_of("system" if role == "developer" else role, pieces, index)
-        rest.reasoning = join([text_of(block.thinking) for block in blocks])
+        rest.reasoning = join([text_of(block.thinking) for block in blocks if block.thinking])
         rest.calls = calls
         if results and not rest.text:
             return results
