@@ -331,7 +331,7 @@ def test_counting_tokens_does_not_wait_for_the_device(daemon):
     ],
 )
 def test_an_output_limit_of_minus_one_is_no_limit(daemon, path, field):
-    prompt = "<|im_start|>user\nCUE_LONG<|im_end|>\n<think>\n"  # far past the 16 tokens of that route's default
+    prompt = "<|im_start|>user\nCUE_LONG<|im_end|>\n n219"  # 80 tokens follow, and that route's default is 16
     body = {"messages": [user("CUE_JSON")], "input": "CUE_JSON", "prompt": prompt, "temperature": 0}
     assert ("n298 n299" if path == COMPLETIONS else "Zebra") in post(daemon, path, **body, **{field: -1}).text
     assert _ADAPTERS[path](body | {field: -1}, "test").request.max_tokens is None

@@ -72,7 +72,8 @@ FOX = "The quick brown fox jumps over the lazy dog. " * 20
 )
 def test_an_edit_is_found_wherever_it_is(local, template, old, new, where):
     for word in (old, new):
-        reply = local.ask([system(template[0].replace("WORD", word)), user(template[1].replace("WORD", word))])
+        rules, question = (text.replace("WORD", word) for text in template)
+        reply = local.ask([system(rules), user(question)], max_tokens=1)
     miss = local.why(reply)
     assert (miss.cause, (miss.message, miss.role)) == ("diverged", where)
     assert (old in miss.old, new in miss.new) == (True, True)

@@ -16,7 +16,7 @@ from qmlxd.core.errors import UserError
 from qmlxd.core.request import BenchmarkOptions
 from qmlxd.core.units import GiB, MiB
 from qmlxd.ctl import client
-from qmlxd.ctl.bench import servers, workload
+from qmlxd.ctl.bench import servers, streams, workload
 from qmlxd.ctl.bench.progress import StepMeter
 from qmlxd.ctl.bench.report import ContextResult, Report
 from qmlxd.ctl.bench.run import Benchmark, PinnedSizes
@@ -29,6 +29,7 @@ from tools import process
 from tools.process import BIN, PATIENCE, Daemon
 
 KEY = "the-daemons-key"
+SHORT_REPLIES = workload.QUICK._replace(reply_tokens=4, edit_tokens=4)
 # The disk holds only the cache folder, and is as large as the file `disk` says. `hold-load` holds a load.
 ON_A_SMALL_DISK = f"""{PATCH}
 from pathlib import Path
@@ -161,7 +162,6 @@ def test_a_switch_reads_the_files(daemon, num_streams_before):
 
 def test_a_switch_reads_the_files_on_a_daemon_that_keeps_several_caches(model, tmp_path, monkeypatch):
     monkeypatch.setenv("QMLXD_HOME", str(tmp_path))
-    monkeypatch.setattr("qmlxd.ctl.bench.steps._PAUSE_SECONDS", 0)
     with Daemon(model, tmp_path, "--max-num-seqs", "4") as daemon, servers.local_daemon(None) as server:
         call = servers.Daemon.call
 
@@ -172,7 +172,7 @@ def test_a_switch_reads_the_files_on_a_daemon_that_keeps_several_caches(model, t
             return answer
 
         monkeypatch.setattr(servers.Daemon, "call", flush_and_delete)
-        steps = Steps(server, workload.QUICK)
+        steps = Steps(server, SHORT_REPLIES)
         steps.calibrate()
         result = ContextResult(400)
         steps.context(result)
@@ -204,7 +204,7 @@ def test_the_peak_is_the_runs_own_and_the_status_keeps_the_daemons(daemon):
     assert daemon.admin("status")["memory"]["peak_bytes"] == earlier
 
 
-def test_the_users_cache_does_not_feel_the_disk_that_a_benchmark_takes(daemon):
+def test_the_users_cache_does_not_feel_the_disk_that_a_benchmark_takes(daemon, monkeypatch):
     def limit_at(size):
         """Resize the disk, and wait until the cache has measured it."""
         last = daemon.admin("status")["cache"]["limit_bytes"]
@@ -219,6 +219,8 @@ def test_the_users_cache_does_not_feel_the_disk_that_a_benchmark_takes(daemon):
         assert sum(path.stat().st_size for path in scratch_records(daemon)) > 200_000
         assert limit_at(MiB) == pytest.approx(MiB / 2 - MiB / 32, abs=10_000)  # less the reserve and its margin
 
+    monkeypatch.setattr(workload, "QUICK", SHORT_REPLIES)
+    monkeypatch.setattr(streams, "QUICK_SIZES", [streams.Size(200, reply_tokens=2)])
     with servers.local_daemon(None) as server:
         benchmark = Benchmark(server, True, PinnedSizes([200], 200), StepMeter())
         benchmark.run()
