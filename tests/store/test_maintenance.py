@@ -108,7 +108,7 @@ def test_older_than_goes_by_a_conversations_last_request(model, tmp_path, days_a
         maintenance = Maintenance(local.folder, [local.store])
         assert maintenance.prune(older_than=11 * DAY)["freed_bytes"] == 0
         assert maintenance.prune(older_than=7 * DAY)["sessions_made_cold"] == ["old"]
-        warm = {name: local.ask(messages, name).computed <= TAIL for name, messages in prompts.items()}
+        warm = {name: local.ask(messages, name, max_tokens=1).computed <= TAIL for name, messages in prompts.items()}
     assert warm == {"old": False, "resumed": True, "repeated": True}
 
 

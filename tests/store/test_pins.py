@@ -60,7 +60,8 @@ def test_prune_leaves_it_and_the_dry_run_names_the_sessions_that_go(model, root,
     assert_foretold(dry, real)
     assert (real["sessions_made_cold"], real["models_removed"], real["bytes"]) == (["loose"], [], record_bytes(root))
     with Local(model, root, **OTHER_MODEL) as local:
-        assert [name for name in ("loose", *PINNED) if local.ask(PROMPTS[name], name).computed <= TAIL] == PINNED
+        warm = [name for name in ("loose", *PINNED) if local.ask(PROMPTS[name], name, max_tokens=1).computed <= TAIL]
+    assert warm == PINNED
 
 
 def test_with_no_pin_the_tree_goes_and_the_dry_run_names_its_sessions(model, root):

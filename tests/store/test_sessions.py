@@ -21,9 +21,9 @@ class Chat:
         self.seed = seed
         self.messages = [RULES]
 
-    def turn(self, local, words=120):
+    def turn(self, local, words=120, **fields):
         self.messages.append(user(prose(words, self.seed + len(self.messages))))
-        reply = local.ask(self.messages, self.name)
+        reply = local.ask(self.messages, self.name, **fields)
         self.messages.append(reply.message)
         return reply
 
@@ -39,7 +39,7 @@ class Chat:
         return row is not None and row.warm
 
     def said_and_true(self, local):
-        return self.said(local), self.turn(local, words=1).computed < 60
+        return self.said(local), self.turn(local, words=1, max_tokens=1).computed < 60
 
 
 def last_states(local):

@@ -17,7 +17,8 @@ from tools.process import Daemon
 
 # The default name runs one at a time, and its preset up to four.
 CONFIG = 'speculation = "off"\n[models.together]\nmax_num_seqs = 4\n'
-HELD_AT = 60
+HELD_AT = 35  # inside each reply
+REPLY_TOKENS = 40
 
 
 @pytest.fixture(scope="module")
@@ -28,11 +29,15 @@ def daemon(model, tmp_path_factory):
         yield it
 
 
+def ask_to_count(daemon, session, **fields):
+    return ask(daemon, [user(f"{session} CUE_LONG")], session, max_tokens=REPLY_TOKENS, **fields)
+
+
 def start_in_turn(daemon, pool, sessions, **fields):
     """Send a long reply's request for each session, once the one before is held in its reply."""
     pending = []
     for number, session in enumerate(sessions, start=1):
-        pending.append(pool.submit(ask, daemon, [user(f"{session} CUE_LONG")], session, max_tokens=100, **fields))
+        pending.append(pool.submit(ask_to_count, daemon, session, **fields))
         wait_until(lambda n=number: num_held(daemon) == n)
     return pending
 
@@ -66,8 +71,8 @@ def test_every_running_job_is_shown_and_each_pass_is_counted_once(daemon):
     assert "one request at a time; for together, up to 4" in screen
     daemon.settle()
     passes, rows = batch_sizes(daemon)
-    assert rows - rows_before == 4 * 99  # a first token is the prefill's
-    assert passes - passes_before < 3 * 99
+    assert rows - rows_before == 4 * (REPLY_TOKENS - 1)  # a first token is the prefill's
+    assert passes - passes_before < 3 * (REPLY_TOKENS - 1)
 
 
 def test_the_default_name_still_runs_alone(daemon):
@@ -75,9 +80,9 @@ def test_the_default_name_still_runs_alone(daemon):
     with ThreadPoolExecutor(2) as pool:
         with held_at(daemon, HELD_AT):
             pending = start_in_turn(daemon, pool, "e")
-            pending.append(pool.submit(ask, daemon, [user("f CUE_LONG")], "f", max_tokens=100, model="together"))
+            pending.append(pool.submit(ask_to_count, daemon, "f", model="together"))
             wait_until(lambda: num_held(daemon) == 2)
-        assert [each.result().generated for each in pending] == [100, 100]
+        assert [each.result().generated for each in pending] == [REPLY_TOKENS] * 2
     daemon.settle()
     passes, rows = batch_sizes(daemon)
     assert passes - before[0] == rows - before[1] > 0
@@ -91,10 +96,10 @@ def test_a_benchmark_raises_the_limit_for_its_own_requests_alone(daemon, monkeyp
 
         def hold_the_four(messages, max_tokens, max_num_seqs=1):
             prompt = [user(f"{messages[0]['content'][:12]} CUE_LONG")]
-            return chat(prompt, 100 if max_num_seqs == 4 else 2, max_num_seqs=max_num_seqs)
+            return chat(prompt, REPLY_TOKENS if max_num_seqs == 4 else 2, max_num_seqs=max_num_seqs)
 
         server.chat.chat = hold_the_four
-        with held_at(daemon, HELD_AT + 30):
+        with held_at(daemon, HELD_AT + 15):
             result = pool.submit(Steps(server, workload.QUICK).streams, streams.Size(200, 16))
             wait_until(lambda: len(daemon.admin("status")["running_requests"]) == 4)
             assert daemon.admin("status")["max_num_seqs"] == server.daemon.model.max_num_seqs == 1

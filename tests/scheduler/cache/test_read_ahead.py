@@ -15,7 +15,7 @@ from qmlxd.store.disk import read_ahead
 from qmlxd.store.disk.record import RecordFile
 from tests.support import TAIL, distance, prose, system, user, wait_until
 
-SHARED = system(prose(600))
+SHARED = system(prose(200))
 FIRST, SECOND = ([SHARED, user(prose(100, seed) + " CUE_DONE")] for seed in (1, 2))
 
 
@@ -38,11 +38,11 @@ def steps(monkeypatch):
 
 def run_first_and_queue_second(local, steps):
     """Put both conversations on disk, and hold the first. Returns both requests, and the second's earlier reply."""
-    local.ask(FIRST)
+    local.ask(FIRST, max_tokens=1)
     earlier = local.ask(SECOND)
     local.settle()
     steps.go.clear()
-    running = local.submit(FIRST)
+    running = local.submit(FIRST, max_tokens=1)
     wait_until(lambda: steps.is_waiting)
     return running, local.submit(SECOND), earlier
 

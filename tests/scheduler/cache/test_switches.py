@@ -226,13 +226,13 @@ def next_turn(messages, reply):
 
 @pytest.mark.parametrize("which", [(), ("--session", "lone")])
 def test_cache_clear_drops_the_resident_cache(model, tmp_path, which):
-    messages = [user(prose(3000) + " CUE_DONE")]
+    messages = [user(prose(1000) + " CUE_DONE")]
     with Daemon(model, tmp_path) as daemon:
         reply = ask(daemon, messages, "lone")
         daemon.settle()
         holding = daemon.admin("status")["memory"]["active_bytes"]
         assert daemon.ctl("cache", "clear", "--yes", *which).returncode == 0
-        assert daemon.admin("status")["memory"]["active_bytes"] < holding - 3000 * 512
+        assert daemon.admin("status")["memory"]["active_bytes"] < holding - 1000 * 512
         assert ask(daemon, next_turn(messages, reply), "lone").cached == 0
 
 

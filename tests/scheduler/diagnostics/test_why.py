@@ -28,7 +28,7 @@ OWN_WAYS = {
 @pytest.mark.parametrize("session", [None, "one session"])
 @pytest.mark.parametrize("way", OWN_WAYS)
 def test_a_conversation_that_shares_an_opening_and_goes_its_own_way_is_new(local, way, session):
-    local.ask(OWN_WAYS[way](2), session)
+    local.ask(OWN_WAYS[way](2), session, max_tokens=1)
     miss = miss_of(local, OWN_WAYS[way](3), session)
     assert miss.cause == "new"
     assert miss.position > 300
@@ -94,7 +94,7 @@ EDITS = {
 @pytest.mark.parametrize("edit", EDITS)
 def test_a_first_turn_that_differs_and_agrees_again_has_diverged(local, edit):
     old, new, rest = EDITS[edit]
-    local.ask([user(f"{OPENING}. {old} {rest}".strip())], "first")
+    local.ask([user(f"{OPENING}. {old} {rest}".strip())], "first", max_tokens=1)
     miss = miss_of(local, [user(f"{OPENING}. {new} {rest}".strip())], "second")
     old_word, new_word = next((a, b) for a, b in zip(old.split(), new.split(), strict=False) if a != b)
     assert (miss.cause, miss.message) == ("diverged", 0)
@@ -112,7 +112,7 @@ def test_a_first_turn_that_differs_and_agrees_again_has_diverged(local, edit):
 )
 def test_a_changed_end_of_the_system_text_has_diverged_before_the_shortest_task(local, old, new):
     local.ask([system(f"{OPENING}\n{old}"), user("Go")])
-    miss = local.ask([system(f"{OPENING}\n{new}"), user("Go")]).progress.miss
+    miss = local.ask([system(f"{OPENING}\n{new}"), user("Go")], max_tokens=1).progress.miss
     assert (miss.cause, miss.role) == ("diverged", "system")
 
 

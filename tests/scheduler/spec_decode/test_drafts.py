@@ -75,18 +75,15 @@ def short_loops(monkeypatch):
         monkeypatch.setitem(loops._RUNS_NEEDED, section, np.full(loops.MAX_CYCLE_TOKENS, 60))
 
 
-def two_turns(model, folder, prompt, fields, **settings):
+def two_turns(model, folder, prompt, fields, restart=False, **settings):
     """A reply, and the next turn restored from the disk."""
     with Local(model, folder, **settings) as local:
         reply = local.ask(prompt, **fields)
-        local.settle()
-        return reply, local.ask(reply.ids + FOLLOW_UP, max_tokens=1)
-
-
-def two_turns_with_a_restart(model, folder, prompt, fields):
-    with Local(model, folder) as local:
-        reply = local.ask(prompt, **fields)
-    with Local(model, folder) as local:
+        if restart:
+            local.unload()
+            local.load(model, **settings)
+        else:
+            local.settle()
         return reply, local.ask(reply.ids + FOLLOW_UP, max_tokens=1)
 
 
@@ -97,14 +94,28 @@ def same(ours, theirs):
     return max(distance(reply, plain_reply), distance(follow_up, plain_follow_up)) < 1e-3
 
 
+@pytest.fixture(scope="module")
+def undrafted(model, tmp_path_factory):
+    """Answers a request with no drafts and nothing cached, once for all the cases that ask it."""
+    replies = {}
+
+    def ask(messages, **fields):
+        key = repr((messages, fields))
+        if key not in replies:
+            with Local(model, tmp_path_factory.mktemp("undrafted") / "cache", speculation="off") as local:
+                replies[key] = local.ask(messages, **fields)
+        return replies[key]
+
+    return ask
+
+
 @pytest.mark.parametrize("case", CASES.values(), ids=CASES)
-def test_drafts_change_nothing_unless_the_rollback_is_skipped(model, tmp_path, monkeypatch, short_loops, case):
+def test_drafts_change_nothing_unless_the_rollback_is_skipped(
+    model, tmp_path, monkeypatch, short_loops, undrafted, case
+):
     prompt = [user(f"{prose(40)} {case.cue}")]
     fields = case.fields | case.steering
-    guide = None
-    if case.steering:
-        with Local(model, tmp_path / "guide", speculation="off") as local:
-            guide = local.ask(prompt, **case.fields)
+    guide = undrafted(prompt, **case.fields) if case.steering else None
     if case.raw:
         prompt = guide.ids[: guide.prompt]
     plain = two_turns(model, tmp_path / "plain", prompt, fields, speculation="off")
@@ -113,7 +124,7 @@ def test_drafts_change_nothing_unless_the_rollback_is_skipped(model, tmp_path, m
     assert plain[0].progress.passes == plain[0].generated
 
     draft_from(monkeypatch, case.width, guide, plain[0])
-    drafted = two_turns_with_a_restart(model, tmp_path / "drafted", prompt, fields)
+    drafted = two_turns(model, tmp_path / "drafted", prompt, fields, restart=True)
     counts = drafted[0].progress.drafts["lookup"]
     assert same(drafted, plain)
     assert drafted[0].progress.looped == plain[0].progress.looped
@@ -138,10 +149,9 @@ def test_a_reply_that_ends_inside_a_draft_is_saved_with_exactly_its_tokens(model
 
 
 @pytest.mark.parametrize("rolls_back", [True, False])
-def test_jobs_that_pause_between_drafts_say_what_they_would_alone(model, tmp_path, monkeypatch, rolls_back):
+def test_jobs_that_pause_between_drafts_say_what_they_would_alone(model, tmp_path, monkeypatch, undrafted, rolls_back):
     prompts = [[user(f"{damaged_numbers(every, 60)} CUE_LONG")] for every in (9, 13)]
-    with Local(model, tmp_path / "alone", speculation="off") as local:
-        alone = [local.ask(prompt, max_tokens=60) for prompt in prompts]
+    alone = [undrafted(prompt, max_tokens=60) for prompt in prompts]
     short_time_slices(monkeypatch)
     if not rolls_back:
         monkeypatch.setattr(RollbackTape, "roll_back", lambda self, kept: None)
