@@ -12,7 +12,8 @@ import structlog
 import xxhash
 
 from qmlxd.core.units import GiB, MiB
-from qmlxd.models.locate import WEIGHT_FILES, is_side_file, read_json
+from qmlxd.models.config import read_json
+from qmlxd.models.locate import WEIGHT_FILES, is_side_file
 from qmlxd.util.shared_names import replace_if_ours
 
 log = structlog.get_logger()

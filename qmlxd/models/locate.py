@@ -1,6 +1,5 @@
 """Finds a model's files, in a folder or in the hub's cache, and checks that they are all there. It imports no MLX."""
 
-import json
 import os
 import re
 from collections import Counter
@@ -10,14 +9,11 @@ from fnmatch import fnmatch
 from pathlib import Path
 
 from huggingface_hub import errors as hub_errors
-from huggingface_hub import (
-    get_cached_repo_tree,
-    snapshot_download,
-)
+from huggingface_hub import get_cached_repo_tree, snapshot_download
 
 from qmlxd.core.errors import TransientError, UserError, one_line, with_network_advice
 from qmlxd.core.monitoring.status import DownloadStatus
-from qmlxd.core.request import Json
+from qmlxd.models.config import read_json
 from qmlxd.models.downloads.hub import OTHER_RUNTIMES, OnFetch, fetch_snapshot
 from qmlxd.util.system import volumes
 
@@ -204,12 +200,3 @@ def missing_shard(folder: Path, trust_numbers: bool = True) -> str | None:
 def _files(folder: Path, pattern: str) -> set[str]:
     """Return the names of the matching files. A snapshot's link whose blob has gone does not count."""
     return {file.name for file in folder.glob(pattern) if file.is_file()}
-
-
-def read_json(path: Path) -> Json:
-    """Read an optional JSON object. A file that is missing or damaged counts as empty."""
-    try:
-        value = json.loads(path.read_bytes())
-    except (OSError, ValueError, RecursionError):
-        return {}
-    return value if isinstance(value, dict) else {}

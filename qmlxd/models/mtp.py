@@ -7,7 +7,8 @@ import re
 from pathlib import Path
 
 from qmlxd.core.errors import UserError
-from qmlxd.models.locate import has_vocabulary, locate_mtp, mtp_files, read_json
+from qmlxd.models.config import read_json
+from qmlxd.models.locate import has_vocabulary, locate_mtp, mtp_files
 from qmlxd.models.safetensors_header import read_header
 
 _MODELS = ("Qwen3.5-4B", "Qwen3.5-9B", "Qwen3.6-27B", "Qwen3.6-35B-A3B", "Qwen3.8-27B")

@@ -1,12 +1,13 @@
 """Estimates the size of a model's n-gram table, which stays on the SSD, from its config. Pure."""
 
 from qmlxd.core.request import Json
+from qmlxd.models.config import text_config_of
 
 
 def ngram_table_bytes(config: Json) -> int:
     """Estimate how many bytes of the weight files are never loaded. It errs on the small side, and may be 0."""
     try:
-        text = config | (config.get("text_config") or {})
+        text = text_config_of(config)
         if not text.get("ple_layer_ids") or text.get("ple_storage"):  # the second is kept in files of its own
             return 0
         num_rows = int(text.get("ngram_vocab_size_base", 20_000_000))  # of each head, whose widths add up

@@ -14,8 +14,8 @@ from msgspec import Struct
 from qmlxd.core.errors import UserError, one_line
 from qmlxd.core.pooling import ModelTask
 from qmlxd.core.request import Json
+from qmlxd.models.config import read_json
 from qmlxd.models.libraries import how_to_install_vlm
-from qmlxd.models.locate import read_json
 from qmlxd.models.task import Module, read_modules
 
 T = TypeVar("T")

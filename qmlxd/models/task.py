@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from qmlxd.core.pooling import ModelTask
-from qmlxd.models.locate import read_json
+from qmlxd.models.config import read_json
 
 # None of these can generate, whether or not qmlxd can run it.
 _ENCODER_TYPES = {"bert", "camembert", "distilbert", "modernbert", "mpnet", "nomic_bert", "roberta", "xlm-roberta"}

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from qmlxd.core.errors import UserError
-from qmlxd.models.locate import read_json
+from qmlxd.models.config import read_json
 
 _TEMPLATE_HOLDERS = ["tokenizer_config.json", "chat_template.json", "processor_config.json"]
 _STANDARD_VOCABULARIES = ["tokenizer.json", "tokenizer.model", "vocab.json"]

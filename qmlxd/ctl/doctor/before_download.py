@@ -15,9 +15,10 @@ from qmlxd.ctl.doctor import Finding, fit, pooling, tool_calls
 from qmlxd.ctl.doctor.probe import NotKnownError, cannot_load, judge
 from qmlxd.engine.memory.plan import make_plan
 from qmlxd.engine.memory.sizes import ModelDims
+from qmlxd.models.config import read_json
 from qmlxd.models.downloads.preview import Preview, preview
 from qmlxd.models.libraries import find_library
-from qmlxd.models.locate import NotDownloadedError, locate, read_json
+from qmlxd.models.locate import NotDownloadedError, locate
 from qmlxd.models.mtp import is_mtp
 from qmlxd.models.ngram_table import ngram_table_bytes
 from qmlxd.models.task import task_of

@@ -12,8 +12,9 @@ from qmlxd.ctl import client
 from qmlxd.ctl.launchd import installed, outdated
 from qmlxd.ctl.models import config_file
 from qmlxd.ctl.models.setup import Setup
+from qmlxd.models.config import read_json
 from qmlxd.models.libraries import find_library
-from qmlxd.models.locate import NotDownloadedError, is_hub_name, locate_on_disk, read_json
+from qmlxd.models.locate import NotDownloadedError, is_hub_name, locate_on_disk
 from qmlxd.models.mtp import is_mtp
 from qmlxd.models.names import PoolingModelError
 from qmlxd.models.task import task_of

@@ -8,8 +8,9 @@ import msgspec
 from qmlxd.core.errors import UserError
 from qmlxd.core.request import Json
 from qmlxd.ctl.report.known_text import word
+from qmlxd.models.config import read_json
 from qmlxd.models.libraries import find_library
-from qmlxd.models.locate import is_hub_name, locate, read_json, weight_bytes
+from qmlxd.models.locate import is_hub_name, locate, weight_bytes
 from qmlxd.settings.settings import MODEL_SETTINGS, Settings, choices
 
 _SET = "(set)"

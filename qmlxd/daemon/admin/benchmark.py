@@ -34,6 +34,7 @@ from qmlxd.daemon.models.served_model import ServedModel
 from qmlxd.daemon.models.swapper import ModelSwapper
 from qmlxd.daemon.tasks import Tasks
 from qmlxd.engine import device
+from qmlxd.models.config import text_config_of
 from qmlxd.scheduler.diagnostics.selftest import check_restore
 from qmlxd.store import scratch
 from qmlxd.store.store import StoreOptions
@@ -86,7 +87,7 @@ class BenchmarkSession:
         served_model = self.served_model
         info = served_model.model_info
         config = json.loads((served_model.files.folder / "config.json").read_bytes())
-        text_config = config | (config.get("text_config") or {})
+        text_config = text_config_of(config)
         return {
             "scratch_folder": str(self._path),
             "max_stored_tokens": self._max_stored_tokens(),

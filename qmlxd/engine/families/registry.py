@@ -16,8 +16,8 @@ from qmlxd.engine.architecture import Architecture, AttentionStyle
 from qmlxd.engine.families.qwen3_5.architecture import Qwen3NextArchitecture, Qwen35Architecture
 from qmlxd.engine.families.qwen3_5.layers import QwenLayers
 from qmlxd.engine.families.qwen3_5.model import is_qwen3_5, without_vision_weights
+from qmlxd.models.config import read_json
 from qmlxd.models.libraries import find_library, how_to_install_vlm
-from qmlxd.models.locate import read_json
 
 if TYPE_CHECKING:
     from qmlxd.engine.families.vlm import VlmArchitecture

@@ -22,6 +22,7 @@ from qmlxd.engine.memory.sizes import ModelDims
 from qmlxd.engine.mtp.loader import MTPLoader, find_mtp
 from qmlxd.engine.protocol import ModelInfo, only
 from qmlxd.engine.runner import ModelRunner
+from qmlxd.models.config import text_config_of
 from qmlxd.settings.settings import Settings
 
 # A prefill chunk is also the longest that another session waits. A CPU gains nothing from larger ones.
@@ -158,10 +159,6 @@ def check_window(architecture: Architecture, kv_spec: KVCacheSpec) -> None:
         raise UserError(f"{refusal}: {one_line(error):.200}") from error
 
 
-def _text_config(config: Json) -> Json:
-    return config | (config.get("text_config") or {})
-
-
 def _has_latent_cache(config: Json) -> bool:
     """Detect MLA, where a draft never pays: mlx-lm expands the whole cache for a pass of two tokens or more."""
-    return bool(_text_config(config).get("kv_lora_rank"))
+    return bool(text_config_of(config).get("kv_lora_rank"))

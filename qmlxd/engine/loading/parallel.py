@@ -12,6 +12,7 @@ from qmlxd.core.errors import TransientError, one_line, with_network_advice
 from qmlxd.core.monitoring.status import ClusterMode
 from qmlxd.core.request import Json
 from qmlxd.engine.architecture import Architecture
+from qmlxd.models.config import text_config_of
 
 _ADVICE = {
     "Couldn't bind": "this rank's port in the hostfile is in use, or its address is not this machine's; ",
@@ -73,7 +74,7 @@ class Shard:
         config = architecture.config
         if not hasattr(architecture.model, "shard"):
             raise ValueError(f"mlx-lm cannot split the tensors of {config['model_type']}")
-        self._check_heads(config | (config.get("text_config") or {}), architecture.repeats_kv_heads)
+        self._check_heads(text_config_of(config), architecture.repeats_kv_heads)
         try:
             architecture.shard(self._group)
         except ValueError as error:

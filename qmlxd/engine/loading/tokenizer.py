@@ -11,7 +11,8 @@ from qmlxd.core.errors import UserError, one_line
 from qmlxd.core.formats.output_format import OutputFormat
 from qmlxd.core.request import Json, Sampling
 from qmlxd.engine.loading.output_format import output_format_of
-from qmlxd.models.locate import has_vocabulary, read_json
+from qmlxd.models.config import read_json
+from qmlxd.models.locate import has_vocabulary
 from qmlxd.models.text_files import require_builtin_tokenizer
 
 _NUM_BYTES = 256

@@ -10,6 +10,7 @@ from qmlxd.engine.kv.cache import arrays_in
 from qmlxd.engine.kv.spec import KVCacheSpec
 from qmlxd.engine.memory.attention import attention_memory, sliced_attention_memory
 from qmlxd.engine.memory.sizes import ModelDims
+from qmlxd.models.config import text_config_of
 from qmlxd.models.libraries import find_library
 
 _CONTEXT_KEYS = ("max_position_embeddings", "max_seq_len", "seq_length", "n_positions")
@@ -21,7 +22,7 @@ _DEFAULT_VOCAB_SIZE = 262_144
 def model_dims(architecture: Architecture, kv_spec: KVCacheSpec, itemsize: int, num_shards: int = 1) -> ModelDims:
     """Size a model that computes in numbers of `itemsize` bytes, or one of the shards that divide its heads."""
     config = architecture.config
-    text = config | (config.get("text_config") or {})
+    text = text_config_of(config)
     num_heads = text.get("num_attention_heads") or text.get("n_head")
     num_heads = (num_heads if isinstance(num_heads, int) else _DEFAULT_NUM_HEADS) // num_shards
     parsed = text | _parsed_config(architecture.model)

@@ -21,6 +21,7 @@ from qmlxd.engine.kv.spec import KVCacheSpec, describe_cache
 from qmlxd.engine.loading.model import check_window
 from qmlxd.engine.memory.dims import model_dims
 from qmlxd.engine.memory.sizes import ModelDims
+from qmlxd.models.config import text_config_of
 from qmlxd.models.libraries import find_library
 
 _STORED_DTYPES = {"float32": mx.float32, "float16": mx.float16}  # any other is stored as bfloat16
@@ -99,5 +100,5 @@ def _compute_dtype(config: Json) -> mx.Dtype:
 
 
 def _stored_dtype(config: Json) -> mx.Dtype:
-    text = config | (config.get("text_config") or {})
+    text = text_config_of(config)
     return _STORED_DTYPES.get(text.get("dtype") or text.get("torch_dtype") or "", mx.bfloat16)

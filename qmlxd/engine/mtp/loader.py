@@ -17,7 +17,8 @@ from qmlxd.engine import device
 from qmlxd.engine.architecture import Architecture, MTPArchitecture
 from qmlxd.engine.loading.weights import Weights, WeightsError, parameter_bytes, parameters
 from qmlxd.engine.memory.plan import MIN_MTP_TOKENS
-from qmlxd.models.locate import locate_mtp, mtp_files, read_json
+from qmlxd.models.config import read_json
+from qmlxd.models.locate import locate_mtp, mtp_files
 from qmlxd.models.mtp import locate_published_mtp
 from qmlxd.settings.settings import Settings
 

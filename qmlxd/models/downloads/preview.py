@@ -22,15 +22,9 @@ from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from qmlxd.core.errors import TransientError, UserError
 from qmlxd.core.request import Json
+from qmlxd.models.config import read_json
 from qmlxd.models.downloads.hub import OTHER_RUNTIMES, fetched_bytes
-from qmlxd.models.locate import (
-    MODEL_PATTERNS,
-    MTP_PATTERNS,
-    TABLE_FILES,
-    WEIGHT_FILES,
-    read_json,
-    translate_hub_errors,
-)
+from qmlxd.models.locate import MODEL_PATTERNS, MTP_PATTERNS, TABLE_FILES, WEIGHT_FILES, translate_hub_errors
 
 _HUB_SECONDS = 10
 _NOT_READ = ["*.safetensors", "*.safetensors.index.json", TABLE_FILES]

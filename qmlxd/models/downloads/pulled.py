@@ -30,7 +30,7 @@ class PulledModel(Struct):
 
     def is_served_beside_cluster(self) -> bool:
         """Whether it embeds or reranks: a cluster swaps in no other model that generates. This reads its files."""
-        from qmlxd.models.task import task_of  # it imports the hub's library, whose variables qmlxctl sets first
+        from qmlxd.models.task import task_of  # it imports numpy, which would slow qmlxctl's start
 
         return self.folder is not None and self.is_served and task_of(Path(self.folder)) != "generate"
 

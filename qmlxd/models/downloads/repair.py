@@ -7,15 +7,9 @@ from huggingface_hub.utils import filter_repo_objects  # type: ignore[attr-defin
 
 from qmlxd.core.errors import TransientError, UserError
 from qmlxd.core.monitoring.status import DownloadStatus
+from qmlxd.models.config import read_json
 from qmlxd.models.downloads.hub import OTHER_RUNTIMES, OnFetch, discard, fetch_snapshot, listed_sizes
-from qmlxd.models.locate import (
-    MODEL_PATTERNS,
-    MTP_PATTERNS,
-    WEIGHT_FILES,
-    missing_shard,
-    read_json,
-    translate_hub_errors,
-)
+from qmlxd.models.locate import MODEL_PATTERNS, MTP_PATTERNS, WEIGHT_FILES, missing_shard, translate_hub_errors
 from qmlxd.models.safetensors_header import read_header
 from qmlxd.models.task import task_of
 from qmlxd.models.text_files import has_template

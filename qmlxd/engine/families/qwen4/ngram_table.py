@@ -27,8 +27,8 @@ from numpy.typing import NDArray
 from qmlxd.core.tensors import Bytes
 from qmlxd.engine.kv.spec import DTYPES
 from qmlxd.engine.loading.weights import model_changed
+from qmlxd.models.config import read_json
 from qmlxd.models.fingerprint import FileWatch
-from qmlxd.models.locate import read_json
 
 # The vendor names a shard `shard_0` and mlx-vlm `shards.0`. A table that is saved whole has no number.
 _TENSOR_NAME = re.compile(

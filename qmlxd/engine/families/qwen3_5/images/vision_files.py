@@ -12,7 +12,7 @@ from qmlxd.core.images import Colour, ImageConfig
 from qmlxd.core.request import Json
 from qmlxd.engine.families.qwen3_5.images.vision import VisionConfig
 from qmlxd.engine.loading.weights import Weights
-from qmlxd.models.locate import read_json
+from qmlxd.models.config import read_json
 
 _MARKERS = ("<|vision_start|>", "<|vision_end|>")
 _PREFIXED = re.compile(r"(?:.*\.)?(?:vision_tower|visual)\.(.+)")
