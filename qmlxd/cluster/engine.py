@@ -212,8 +212,8 @@ class ClusterEngine:
 
     # Restoring
 
-    def begin_restore(self, cache: CacheId, position: int, prompt_length: int, kept: int) -> None:
-        self._cast_and_run(WorkerRPC.begin_restore, cache, position, prompt_length, kept)
+    def begin_restore(self, cache: CacheId, position: int, prompt_length: int, num_kept: int) -> None:
+        self._cast_and_run(WorkerRPC.begin_restore, cache, position, prompt_length, num_kept)
 
     def allocate_step(self, cache: CacheId) -> bool:
         return True  # nothing runs in between, and ranks may need different numbers of steps

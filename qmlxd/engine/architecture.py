@@ -103,7 +103,7 @@ class MTPArchitecture(Protocol):
         """Trace a forward pass, and update the cache. Returns the last token's logits and hidden state."""
 
 
-class ImageEncoder(Protocol):
+class VisionEncoder(Protocol):
     """Turns images into embeddings a step at a time, and caches them. `Engine`'s image commands say how."""
 
     image_config: ImageConfig
@@ -195,6 +195,6 @@ class Architecture:
         """Offer to run an MTP module, if the family has one."""
         return None
 
-    def open_image_encoder(self, folder: Path, settings: Settings, dtype: mx.Dtype) -> ImageEncoder | str:
+    def open_vision_encoder(self, folder: Path, settings: Settings, dtype: mx.Dtype) -> VisionEncoder | str:
         """Open the model's vision encoder, or say why it has none. Raises WeightsError for one that is unusable."""
         return "qmlxd has no vision encoder for its architecture"

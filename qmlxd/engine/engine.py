@@ -269,11 +269,11 @@ class MlxEngine:
     # Restoring
 
     @on_device
-    def begin_restore(self, cache: CacheId, position: int, prompt_length: int, kept: int) -> None:
+    def begin_restore(self, cache: CacheId, position: int, prompt_length: int, num_kept: int) -> None:
         self._keep_only_buffers(cache)
         sequence = self._caches[cache]
-        allocation = self._arbiter.make_room_to_restore(self._plan, sequence, position, prompt_length, kept)
-        self._loaders[cache] = CacheLoader(sequence, position, kept, allocation)
+        allocation = self._arbiter.make_room_to_restore(self._plan, sequence, position, prompt_length, num_kept)
+        self._loaders[cache] = CacheLoader(sequence, position, num_kept, allocation)
 
     @on_device
     def allocate_step(self, cache: CacheId) -> bool:

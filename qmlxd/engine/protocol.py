@@ -255,8 +255,8 @@ class Engine(Protocol):
     # Restoring: begin; open, fill and close each range of KV; allocate and fill the state; and finish.
     # A cache whose restore is not finished can only be freed, because a thread may still be writing to it.
 
-    def begin_restore(self, cache: CacheId, position: int, prompt_length: int, kept: int) -> None:
-        """Empty the cache, but for the KV of its first `kept` tokens, which the checkpoint shares."""
+    def begin_restore(self, cache: CacheId, position: int, prompt_length: int, num_kept: int) -> None:
+        """Empty the cache, but for the KV of its first `num_kept` tokens, which the checkpoint shares."""
 
     def allocate_step(self, cache: CacheId) -> bool:
         """Allocate a few more of the restore's KV buffers, and return whether all are there.

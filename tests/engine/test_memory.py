@@ -22,7 +22,7 @@ def check_every_chunk(dims, working_set):
     assert plan.fits
     for start, end in chunks(plan):
         budget = plan.budget(start)
-        scores = (end - start) * end * dims.num_query_heads * dims.score_bytes
+        scores = (end - start) * end * dims.num_query_heads * dims.score_itemsize
         kv = plan.kv_capacity(end, plan.context) * dims.token_bytes
         held = dims.weight_bytes + kv + 3 * dims.state_bytes + plan.queue_bytes
         assert scores <= 4 * GiB
@@ -94,7 +94,7 @@ def test_the_engine_grows_kv_and_pool_with_the_position_and_says_once_when_the_p
     sequence = engine._caches[cache]
     assert sequence.capacity == 256 + 4096 + 1024
     restored = engine.new_cache()
-    engine.begin_restore(restored, 1000, 100_000, kept=0)
+    engine.begin_restore(restored, 1000, 100_000, num_kept=0)
     assert engine._caches[restored].capacity == 1000 + 4096 + 1024
     assert limits[0] < limits[4] > limits[6]
     assert [line["tokens"] for line in logs if "buffer pool" in line["event"]] == [1280]
@@ -137,7 +137,7 @@ def test_buffers_shrink_in_mid_prefill_when_its_chunks_need_the_room_and_keep_it
     def prefill(capacity):
         cache = engine.new_cache()
         sequence = engine._caches[cache]
-        sequence.resize(capacity, kept=0)
+        sequence.resize(capacity, num_kept=0)
         capacities = []
         for start in range(0, len(tokens), 256):
             engine.prefill(cache, tokens[start : start + 256], len(tokens), logits=False)

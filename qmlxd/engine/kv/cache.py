@@ -89,14 +89,14 @@ class SequenceCache:
         self._check_whole()
         self.inherited = {}
         if self.capacity <= num_tokens:
-            self.resize(capacity, kept=self.position)
+            self.resize(capacity, num_kept=self.position)
 
-    def resize(self, capacity: int, kept: int) -> None:
-        """Replace the KV buffers, copying their first `kept` tokens. At most one buffer exists twice at a time."""
-        for _ in self.resize_in_steps(capacity, kept):
+    def resize(self, capacity: int, num_kept: int) -> None:
+        """Replace the KV buffers, copying their first `num_kept` tokens. At most one buffer exists twice at a time."""
+        for _ in self.resize_in_steps(capacity, num_kept):
             pass
 
-    def resize_in_steps(self, capacity: int, kept: int) -> Iterator[None]:
+    def resize_in_steps(self, capacity: int, num_kept: int) -> Iterator[None]:
         """Do as `resize`, and yield after every few buffers. The cache is of no use until the end."""
         tensors = self.kv_spec.kv_tensors
         step_bytes = 0
@@ -106,9 +106,9 @@ class SequenceCache:
                 step_bytes = 0
                 yield
             shape = (1, tensor.num_heads, capacity, tensor.head_dim)
-            if kept:
+            if num_kept:
                 resized = mx.zeros(shape, tensor.dtype)
-                resized[:, :, :kept] = self.kv(tensor)[:, :, :kept]
+                resized[:, :, :num_kept] = self.kv(tensor)[:, :, :num_kept]
                 self.set_kv(tensor, resized)
                 mx.eval(resized)
             else:

@@ -24,8 +24,8 @@ from qmlxd.engine.kv.spec import DTYPES, KVTensorSpec
 class CacheLoader:
     """One restore in progress. The restore commands of `Engine` say what each method does."""
 
-    def __init__(self, cache: SequenceCache, position: int, kept: int, allocation: Iterator[None]) -> None:
-        """Start to fill `cache`, which holds the KV of the first `kept` tokens.
+    def __init__(self, cache: SequenceCache, position: int, num_kept: int, allocation: Iterator[None]) -> None:
+        """Start to fill `cache`, which holds the KV of the first `num_kept` tokens.
 
         Its buffers have room for `position` tokens once `allocation` has run to its end.
         """
@@ -33,7 +33,7 @@ class CacheLoader:
         self._position = position
         self._allocation = allocation
         self.allocate_step()
-        self._pieces = {spec: self._allocate_pieces(spec, kept) for spec in cache.kv_spec.appended}
+        self._pieces = {spec: self._allocate_pieces(spec, num_kept) for spec in cache.kv_spec.appended}
         self._packed: dict[int, dict[KVTensorSpec, list[HostView]]] = {}  # by the start of each open range
         self._state: dict[str, HostView] = {}
         self._scalars = Scalars(position, cursors={})
@@ -96,12 +96,12 @@ class CacheLoader:
         self._cache.position = self._position
         mx.eval(self._cache.arrays())
 
-    def _allocate_pieces(self, spec: AppendedSpec, kept: int) -> HostView:
-        """Allocate what the tokens carry of an appended array, and copy the first `kept` from the last job's."""
+    def _allocate_pieces(self, spec: AppendedSpec, num_kept: int) -> HostView:
+        """Allocate what the tokens carry of an appended array, and copy the first `num_kept` from the last job's."""
         pieces = mx.zeros((spec.num_heads, self._position, spec.piece_width), spec.dtype)
         inherited = self._cache.inherited.pop(spec, None)
-        if kept and inherited is not None:
-            pieces[:, :kept] = inherited[:, :kept]
+        if num_kept and inherited is not None:
+            pieces[:, :num_kept] = inherited[:, :num_kept]
         mx.eval(pieces)
         return HostView(pieces)
 

@@ -9,7 +9,7 @@ import mlx.core as mx
 from qmlxd.core.errors import UserError, one_line
 from qmlxd.core.request import Json
 from qmlxd.engine import device
-from qmlxd.engine.architecture import Architecture, ImageEncoder
+from qmlxd.engine.architecture import Architecture, VisionEncoder
 from qmlxd.engine.families.registry import load_architecture
 from qmlxd.engine.kv import fingerprint
 from qmlxd.engine.kv.cache import SequenceCache
@@ -40,7 +40,7 @@ class OpenedModel(NamedTuple):
     mtp: MTPLoader | None
     kv_spec: KVCacheSpec
     info: ModelInfo
-    vision_encoder: ImageEncoder | None = None
+    vision_encoder: VisionEncoder | None = None
 
 
 def open_model(folder: Path, settings: Settings, shard: Shard | None = None) -> OpenedModel:
@@ -60,7 +60,7 @@ def open_model(folder: Path, settings: Settings, shard: Shard | None = None) -> 
     plan = _plan_memory(dims, settings, shard)
     if plan.context > dims.trained_context:
         warnings.append(f"max_context is beyond the {dims.trained_context:,} tokens that this model was trained to")
-    encoder_or_reason = _find_image_encoder(folder, settings, architecture, logits.dtype, warnings)
+    encoder_or_reason = _find_vision_encoder(folder, settings, architecture, logits.dtype, warnings)
     vision_encoder = None if isinstance(encoder_or_reason, str) else encoder_or_reason
     runner = ModelRunner(architecture, settings.attention_window or None, shard=shard)
     probe_cache = SequenceCache(layers, kv_spec)
@@ -127,14 +127,14 @@ def _apply_shard(whole: Architecture, shard: Shard) -> tuple[Architecture, Any, 
         raise UserError(f"this model cannot be split for {how}: {one_line(error):.200}") from error
 
 
-def _find_image_encoder(
+def _find_vision_encoder(
     folder: Path, settings: Settings, architecture: Architecture, dtype: mx.Dtype, warnings: list[str]
-) -> ImageEncoder | str:
+) -> VisionEncoder | str:
     """Open the model's vision encoder, or return the reason why it takes no images."""
     if settings.text_only:
         return "it is resident" if settings.resident else "text_only is set"
     try:
-        return architecture.open_image_encoder(folder, settings, dtype)
+        return architecture.open_vision_encoder(folder, settings, dtype)
     except WeightsError as error:
         reason = f"its vision tower {error}"
         warnings.append(f"the model is served as text only, because {reason}")

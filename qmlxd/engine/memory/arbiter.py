@@ -9,7 +9,7 @@ import structlog
 
 from qmlxd.core.units import format_bytes
 from qmlxd.engine import device
-from qmlxd.engine.architecture import ImageEncoder
+from qmlxd.engine.architecture import VisionEncoder
 from qmlxd.engine.kv.cache import MemoryShare, SequenceCache
 from qmlxd.engine.memory.plan import GROWTH_TOKENS, MemoryPlan, max_shared_capacity
 from qmlxd.engine.mtp.loader import MTPLoader
@@ -24,7 +24,7 @@ class MemoryArbiter:
     Each method takes the plan for a sequence that is alone, and allows for the cache's neighbours.
     """
 
-    def __init__(self, mtp: MTPLoader | None, vision_encoder: ImageEncoder | None) -> None:
+    def __init__(self, mtp: MTPLoader | None, vision_encoder: VisionEncoder | None) -> None:
         self._mtp = mtp
         self._vision_encoder = vision_encoder
         self._has_logged_small_pool = False
@@ -32,7 +32,7 @@ class MemoryArbiter:
     def shrink_to_share(self, cache: SequenceCache) -> None:
         """Shrink KV buffers that exceed the cache's share, unless it still holds a longer sequence than that."""
         if cache.share and cache.position <= cache.share.length and _exceeds(cache.capacity, cache.share):
-            cache.resize(max_shared_capacity(cache.share.length), kept=cache.position)
+            cache.resize(max_shared_capacity(cache.share.length), num_kept=cache.position)
 
     def make_room_to_prefill(self, plan: MemoryPlan, cache: SequenceCache, num_tokens: int, prompt_length: int) -> int:
         """Make room for a chunk, and in the KV buffers. Returns how much memory its attention may take at a time."""
@@ -60,9 +60,9 @@ class MemoryArbiter:
         self._make_room(plan, cache, plan.budget(position).chunk, capacity)
 
     def make_room_to_restore(
-        self, plan: MemoryPlan, cache: SequenceCache, position: int, prompt_length: int, kept: int
+        self, plan: MemoryPlan, cache: SequenceCache, position: int, prompt_length: int, num_kept: int
     ) -> Iterator[None]:
-        """Size an emptied cache's KV buffers for a restore that keeps `kept` tokens. It yields while it allocates."""
+        """Size an emptied cache's KV buffers for a restore that keeps `num_kept` tokens. Yields as it allocates."""
         plan = _beside_neighbours(plan, cache)
         first_chunk = plan.chunk_end(position, prompt_length) - position
         buffers_fit = self._rebalance(plan, cache, position, first_chunk) and not _exceeds(cache.capacity, cache.share)
@@ -70,7 +70,7 @@ class MemoryArbiter:
         if buffers_fit and cache.capacity > min(position + GROWTH_TOKENS, prompt_length):
             return
         device.limit_buffer_cache(0)  # the old buffers would only lie in it
-        for _ in cache.resize_in_steps(_kv_capacity(plan, cache, position, prompt_length), kept):
+        for _ in cache.resize_in_steps(_kv_capacity(plan, cache, position, prompt_length), num_kept):
             yield
             device.limit_buffer_cache(0)  # a neighbour may have raised it
         self._rebalance(plan, cache, position, first_chunk)
@@ -78,7 +78,7 @@ class MemoryArbiter:
     def _make_room(self, plan: MemoryPlan, cache: SequenceCache, num_tokens: int, capacity: int) -> None:
         """Make room to compute `num_tokens` tokens. KV buffers that leave too little shrink to `capacity`."""
         if not self._rebalance(plan, cache, cache.position, num_tokens):
-            cache.resize(capacity, kept=cache.position)
+            cache.resize(capacity, num_kept=cache.position)
 
     def _rebalance(self, plan: MemoryPlan, cache: SequenceCache, position: int, num_tokens: int) -> bool:
         """Offload what does not fit at `position`, and size the buffer cache. Returns whether the KV buffers fit."""

@@ -25,7 +25,7 @@ class ModelDims:
     state_bytes: int
     num_kv_layers: int
     num_query_heads: int
-    score_bytes: int  # of one attention score
+    score_itemsize: int  # bytes of one attention score
     trained_context: int
     window_bytes: int = 0  # the part of the state that is sliding windows
     attention: AttentionMemory = AttentionMemory()
@@ -49,7 +49,7 @@ class ModelDims:
     @property
     def token_pair_bytes(self) -> int:
         """The attention scores of one token against one other."""
-        return self.num_query_heads * self.score_bytes
+        return self.num_query_heads * self.score_itemsize
 
     def attention_bytes(self, chunk: int, context: int) -> int:
         """What attention allocates for `chunk` queries over `context` tokens."""

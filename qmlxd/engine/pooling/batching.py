@@ -6,7 +6,7 @@ from typing import NamedTuple
 import mlx.core as mx
 import numpy as np
 
-from qmlxd.engine.pooling.inputs import Sequence
+from qmlxd.engine.pooling.inputs import ModelInput
 
 
 class Batch(NamedTuple):
@@ -29,13 +29,13 @@ def group_by_length(lengths: list[int], max_tokens: int) -> Iterator[list[int]]:
         yield group
 
 
-def pad(sequences: list[Sequence]) -> Batch:
-    width = max(len(sequence.tokens) for sequence in sequences)
-    tokens, mask, token_types = np.zeros((3, len(sequences), width), np.int32)
-    for row, sequence in enumerate(sequences):
-        length = len(sequence.tokens)
-        tokens[row, :length] = sequence.tokens
+def pad(model_inputs: list[ModelInput]) -> Batch:
+    width = max(len(model_input.tokens) for model_input in model_inputs)
+    tokens, mask, token_types = np.zeros((3, len(model_inputs), width), np.int32)
+    for row, model_input in enumerate(model_inputs):
+        length = len(model_input.tokens)
+        tokens[row, :length] = model_input.tokens
         mask[row, :length] = 1
-        if sequence.second_segment is not None:
-            token_types[row, sequence.second_segment : length] = 1
+        if model_input.second_segment is not None:
+            token_types[row, model_input.second_segment : length] = 1
     return Batch(mx.array(tokens), mx.array(mask), mx.array(token_types))

@@ -18,7 +18,7 @@ from qmlxd.models.pooling_config import PoolingConfig
 from qmlxd.util.steps import Steps
 
 
-class Encoder:
+class EncoderBackbone:
     """Gives a batch's hidden states, or a cross-encoder's logit for each input, in one step."""
 
     def __init__(self, config: PoolingConfig, weights: Weights, is_reranker: bool) -> None:

@@ -35,14 +35,14 @@ _FOREIGN_TOKENS = (
 )
 
 
-class Sequence(NamedTuple):
+class ModelInput(NamedTuple):
     """One input of the model."""
 
     tokens: list[int]
     second_segment: int | None = None  # where the token type changes from 0 to 1
 
 
-class _Frame(NamedTuple):
+class _SpecialTokenLayout(NamedTuple):
     """The special tokens around one text or two."""
 
     start: list[int]
@@ -60,7 +60,7 @@ class _Text(NamedTuple):
     is_whole: bool = True  # or these are only its start
 
 
-class _Reader:
+class _TextTokenizer:
     """Tokenises texts, each as far as it could possibly fit in the model."""
 
     def __init__(self, tokenizer: Tokenizer, max_length: int) -> None:
@@ -68,7 +68,7 @@ class _Reader:
         self._max_characters = _max_characters(max_length)
         self._num_characters = 0  # since the last step ended
 
-    def read(self, text: str) -> Steps[_Text]:
+    def encode(self, text: str) -> Steps[_Text]:
         if self._num_characters >= _STEP_CHARACTERS:
             self._num_characters = 0
             yield no_wait
@@ -83,32 +83,32 @@ class EmbedInputs:
 
     def __init__(self, tokenizer: Any, config: PoolingConfig) -> None:
         self._config = config
-        self._reader = _Reader(tokenizer.backend_tokenizer, config.max_length)
-        self._frame = _frame_of(tokenizer, "a")
-        if config.is_pooling_assumed and not self._frame.end:  # Qwen's first tokenizer left this to the caller
-            self._frame = self._frame._replace(end=[single_token(tokenizer, _QWEN_END_OF_TEXT)])
+        self._tokenizer = _TextTokenizer(tokenizer.backend_tokenizer, config.max_length)
+        self._layout = _layout_of(tokenizer, "a")
+        if config.is_pooling_assumed and not self._layout.end:  # Qwen's first tokenizer left this to the caller
+            self._layout = self._layout._replace(end=[single_token(tokenizer, _QWEN_END_OF_TEXT)])
 
-    def build(self, request: EmbedRequest) -> Steps[list[Sequence]]:
-        frame = self._frame
-        room = _room(self._config, frame, request.truncation)
+    def build(self, request: EmbedRequest) -> Steps[list[ModelInput]]:
+        layout = self._layout
+        max_tokens = _max_text_tokens(self._config, layout, request.truncation)
         self._check_tokens(request)
-        sequences = []
+        model_inputs = []
         for index, given in enumerate(request.inputs):
             if isinstance(given, str):
-                text = yield from self._reader.read(self._config.default_prompt + given)
+                text = yield from self._tokenizer.encode(self._config.default_prompt + given)
             else:
-                text = _Text(self._unframed(given))
+                text = _Text(self._without_special_tokens(given))
             if not request.truncation:
-                _check_length(f"input {index}", "input", [text], frame, self._config)
-            tokens = frame.start + text.tokens[:room] + frame.end
+                _check_length(f"input {index}", "input", [text], layout, self._config)
+            tokens = layout.start + text.tokens[:max_tokens] + layout.end
             if not tokens:
                 raise RequestError(f"input {index} has no tokens", param="input")
-            sequences.append(Sequence(tokens))
-        return sequences
+            model_inputs.append(ModelInput(tokens))
+        return model_inputs
 
-    def _unframed(self, tokens: list[int]) -> list[int]:
+    def _without_special_tokens(self, tokens: list[int]) -> list[int]:
         """Take off the special tokens that token input has. All are put back, since the pooling may read one."""
-        start, _, end, _ = self._frame
+        start, _, end, _ = self._layout
         if tokens[: len(start)] == start:
             tokens = tokens[len(start) :]
         return tokens[: -len(end)] if end and tokens[-len(end) :] == end else tokens
@@ -122,7 +122,7 @@ class EmbedInputs:
             if foreign := [token for token in given if not 0 <= token < vocab_size]:
                 problem = f"input {index} has the token {foreign[0]}, but the model's vocabulary has {vocab_size}"
                 raise RequestError(f"{problem}. {_FOREIGN_TOKENS}", param="input")
-            if request.may_be_tiktoken and self._unframed(given) == given:
+            if request.may_be_tiktoken and self._without_special_tokens(given) == given:
                 problem = f"input {index} has no special tokens, so its ids may be another tokenizer's"
                 raise RequestError(f"{problem}. {_FOREIGN_TOKENS}", param="input")
 
@@ -134,30 +134,30 @@ class RerankInputs:
         self._config = config
         backend = tokenizer.backend_tokenizer
         if config.is_encoder:
-            self._reader = _Reader(backend, config.max_length)
-            self._frame = _frame_of(tokenizer, "a", "b")
+            self._tokenizer = _TextTokenizer(backend, config.max_length)
+            self._layout = _layout_of(tokenizer, "a", "b")
         else:
             _require_qwen_prompt(str(tokenizer.chat_template))
-            self._reader = _Reader(_without_added_tokens(backend), config.max_length)
+            self._tokenizer = _TextTokenizer(_without_added_tokens(backend), config.max_length)
             parts = (_QWEN_START, _QWEN_MIDDLE, _QWEN_END)
             start, middle, end = (backend.encode(part, add_special_tokens=False).ids for part in parts)
-            self._frame = _Frame(start, middle, end)
+            self._layout = _SpecialTokenLayout(start, middle, end)
 
-    def build(self, request: RerankRequest) -> Steps[list[Sequence]]:
-        frame = self._frame
+    def build(self, request: RerankRequest) -> Steps[list[ModelInput]]:
+        layout = self._layout
         truncation = request.truncation
-        query = yield from self._reader.read(self._query_text(request))
-        room = _room(self._config, frame, truncation)
-        sequences = []
+        query = yield from self._tokenizer.encode(self._query_text(request))
+        max_tokens = _max_text_tokens(self._config, layout, truncation)
+        model_inputs = []
         for index, given in enumerate(request.documents):
-            document = yield from self._reader.read(given if self._config.is_encoder else f" {given}")
+            document = yield from self._tokenizer.encode(given if self._config.is_encoder else f" {given}")
             if not truncation:
-                _check_length(f"document {index} with the query", "documents", [query, document], frame, self._config)
+                _check_length(f"document {index} with the query", "documents", [query, document], layout, self._config)
             second = document.tokens[: truncation.max_document_tokens if truncation else None]
-            first, second = _cut_longest_first(query.tokens, second, room)
-            second_segment = None if frame.second_segment is None else frame.second_segment + len(first)
-            sequences.append(Sequence(frame.start + first + frame.middle + second + frame.end, second_segment))
-        return sequences
+            first, second = _cut_longest_first(query.tokens, second, max_tokens)
+            second_segment = None if layout.second_segment is None else layout.second_segment + len(first)
+            model_inputs.append(ModelInput(layout.start + first + layout.middle + second + layout.end, second_segment))
+        return model_inputs
 
     def _query_text(self, request: RerankRequest) -> str:
         if not self._config.is_encoder:
@@ -193,7 +193,7 @@ def single_token(tokenizer: Any, text: str) -> int:
     return token
 
 
-def _frame_of(tokenizer: Any, *texts: str) -> _Frame:
+def _layout_of(tokenizer: Any, *texts: str) -> _SpecialTokenLayout:
     """Find the special tokens that a tokenizer adds to one text or two, by trying it."""
     encoding = tokenizer.backend_tokenizer.encode(*texts)
     owners = encoding.sequence_ids  # which text each token is from
@@ -206,7 +206,7 @@ def _frame_of(tokenizer: Any, *texts: str) -> _Frame:
             place = 2 if owner == len(texts) - 1 else 1
     has_types = 1 in encoding.type_ids and "token_type_ids" in tokenizer.model_input_names
     start, middle, end = parts
-    return _Frame(start, middle, end, encoding.type_ids.index(1) - owners.count(0) if has_types else None)
+    return _SpecialTokenLayout(start, middle, end, encoding.type_ids.index(1) - owners.count(0) if has_types else None)
 
 
 def _without_added_tokens(tokenizer: Tokenizer) -> Tokenizer:
@@ -227,17 +227,19 @@ def _max_characters(max_length: int) -> int:
     return max(max_length * _MAX_CHARACTERS_A_TOKEN, _STEP_CHARACTERS)
 
 
-def _room(config: PoolingConfig, frame: _Frame, truncation: Truncation | None) -> int:
+def _max_text_tokens(config: PoolingConfig, layout: _SpecialTokenLayout, truncation: Truncation | None) -> int:
     """Count the tokens that are left for the texts."""
     asked = truncation.max_tokens if truncation else None
-    room = min(asked or config.max_length, config.max_length) - frame.num_tokens
-    if room < 1:
-        raise RequestError(f"a text cannot be cut to {asked} tokens: the model adds {frame.num_tokens} of its own")
-    return room
+    max_tokens = min(asked or config.max_length, config.max_length) - layout.num_tokens
+    if max_tokens < 1:
+        raise RequestError(f"a text cannot be cut to {asked} tokens: the model adds {layout.num_tokens} of its own")
+    return max_tokens
 
 
-def _check_length(subject: str, param: str, texts: list[_Text], frame: _Frame, config: PoolingConfig) -> None:
-    num_tokens = frame.num_tokens + sum(len(text.tokens) for text in texts)
+def _check_length(
+    subject: str, param: str, texts: list[_Text], layout: _SpecialTokenLayout, config: PoolingConfig
+) -> None:
+    num_tokens = layout.num_tokens + sum(len(text.tokens) for text in texts)
     is_whole = all(text.is_whole for text in texts)
     if num_tokens > config.max_length:
         lengths = f"{'' if is_whole else 'at least '}{num_tokens} tokens > {config.max_length} maximum"
@@ -248,8 +250,8 @@ def _check_length(subject: str, param: str, texts: list[_Text], frame: _Frame, c
     raise RequestError(f"{subject} is too long: {lengths}", code="context_length_exceeded", param=param)
 
 
-def _cut_longest_first(first: list[int], second: list[int], room: int) -> tuple[list[int], list[int]]:
+def _cut_longest_first(first: list[int], second: list[int], max_tokens: int) -> tuple[list[int], list[int]]:
     """Cut a pair as transformers does: the longer text alone, until the two are equal."""
-    half = (room + 1) // 2 if len(first) > len(second) else room // 2
-    first = first[: max(half, room - len(second))]
-    return first, second[: room - len(first)]
+    half = (max_tokens + 1) // 2 if len(first) > len(second) else max_tokens // 2
+    first = first[: max(half, max_tokens - len(second))]
+    return first, second[: max_tokens - len(first)]

@@ -11,11 +11,11 @@ from qmlxd.core.errors import RequestError, UserError, one_line
 from qmlxd.core.pooling import EmbedRequest, ModelTask, PoolingRequest, PoolingResult, RerankRequest
 from qmlxd.engine.loading.weights import WeightsError
 from qmlxd.engine.pooling.batching import group_by_length, pad
-from qmlxd.engine.pooling.encoder import Encoder
-from qmlxd.engine.pooling.inputs import EmbedInputs, RerankInputs, Sequence, load_tokenizer
+from qmlxd.engine.pooling.encoder import EncoderBackbone
+from qmlxd.engine.pooling.inputs import EmbedInputs, ModelInput, RerankInputs, load_tokenizer
 from qmlxd.engine.pooling.memory import max_step_tokens
 from qmlxd.engine.pooling.pooler import Pooler
-from qmlxd.engine.pooling.qwen3 import Qwen3
+from qmlxd.engine.pooling.qwen3 import Qwen3Backbone
 from qmlxd.engine.pooling.weights import open_weights
 from qmlxd.models.pooling_config import read_pooling_config
 from qmlxd.util.steps import Steps, no_wait
@@ -30,7 +30,7 @@ class PoolingModel:
         self._is_reranker = is_reranker = task == "rerank"
         tokenizer = load_tokenizer(folder, config)
         weights = open_weights(folder)
-        self._backbone: Encoder | Qwen3
+        self._backbone: EncoderBackbone | Qwen3Backbone
         try:
             if is_reranker:
                 self._rerank_inputs = RerankInputs(tokenizer, config)
@@ -38,9 +38,9 @@ class PoolingModel:
                 self._embed_inputs = EmbedInputs(tokenizer, config)
                 self._pooler = Pooler(folder, config)
             if config.is_encoder:
-                self._backbone = Encoder(config, weights, is_reranker)
+                self._backbone = EncoderBackbone(config, weights, is_reranker)
             else:
-                self._backbone = Qwen3(config, weights, is_reranker, tokenizer)
+                self._backbone = Qwen3Backbone(config, weights, is_reranker, tokenizer)
         except WeightsError as error:
             raise UserError(f"its weight file {error}") from error
         except (KeyError, TypeError, ValueError) as error:  # from the library's config or layers
@@ -56,27 +56,27 @@ class PoolingModel:
 
     def _embed(self, request: EmbedRequest) -> Steps[PoolingResult]:
         width = self._pooler.num_dimensions(request.dimensions)
-        sequences = yield from self._embed_inputs.build(request)
-        return (yield from self._forward(sequences, (width,), partial(self._pooler.pool, num_dimensions=width)))
+        model_inputs = yield from self._embed_inputs.build(request)
+        return (yield from self._forward(model_inputs, (width,), partial(self._pooler.pool, num_dimensions=width)))
 
     def _rerank(self, request: RerankRequest) -> Steps[PoolingResult]:
         """A score is the sigmoid of the logit, so it is from 0 to 1 as Cohere's and Jina's are.
 
         That holds also where the model's files ask sentence-transformers for the bare logit.
         """
-        sequences = yield from self._rerank_inputs.build(request)
-        return (yield from self._forward(sequences, (), lambda logits, _: mx.sigmoid(logits)))
+        model_inputs = yield from self._rerank_inputs.build(request)
+        return (yield from self._forward(model_inputs, (), lambda logits, _: mx.sigmoid(logits)))
 
     def _forward(
-        self, sequences: list[Sequence], shape: tuple[int, ...], finish: Callable[[mx.array, mx.array], mx.array]
+        self, model_inputs: list[ModelInput], shape: tuple[int, ...], finish: Callable[[mx.array, mx.array], mx.array]
     ) -> Steps[PoolingResult]:
         """Run the batches. `finish` takes the model's output and the mask, and gives each input a value of `shape`."""
-        lengths = [len(sequence.tokens) for sequence in sequences]
-        values = np.empty((len(sequences), *shape), np.float32)
+        lengths = [len(model_input.tokens) for model_input in model_inputs]
+        values = np.empty((len(model_inputs), *shape), np.float32)
         for number, indices in enumerate(group_by_length(lengths, max_step_tokens())):
             if number:
                 yield no_wait
-            batch = pad([sequences[index] for index in indices])
+            batch = pad([model_inputs[index] for index in indices])
             finished = finish((yield from self._backbone.forward(batch)), batch.mask)
             mx.eval(finished)  # here, where a device's error is an ordinary exception
             values[indices] = finished

@@ -21,7 +21,7 @@ from qmlxd.models.pooling_config import LogitScore, PoolingConfig
 from qmlxd.util.steps import Steps, no_wait
 
 
-class Qwen3:
+class Qwen3Backbone:
     """Gives a batch's hidden states, or a reranker's logit for each input: that of "yes" less that of "no"."""
 
     def __init__(self, config: PoolingConfig, weights: Weights, is_reranker: bool, tokenizer: Any) -> None:

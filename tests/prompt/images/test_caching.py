@@ -112,8 +112,10 @@ def test_jobs_that_take_turns_at_every_step_get_their_own_replies(local, cold, m
     monkeypatch.setattr(encoder, "MAX_ENCODER_CACHE_BYTES", remembered)
     monkeypatch.setattr("qmlxd.scheduler.scheduler.time_slice", lambda *costs: 1e-4)
     steps = []
-    look = encoder.VisionEncoder.encode_step
-    monkeypatch.setattr(encoder.VisionEncoder, "encode_step", lambda self, grid: steps.append(grid) or look(self, grid))
+    look = encoder.Qwen35VisionEncoder.encode_step
+    monkeypatch.setattr(
+        encoder.Qwen35VisionEncoder, "encode_step", lambda self, grid: steps.append(grid) or look(self, grid)
+    )
     with local.served_model.worker._changed:  # so that both are queued before either runs
         pending = [local.submit(messages) for messages in jobs]
     together = [each.wait() for each in pending]

@@ -10,9 +10,9 @@ from mlx_lm.models import qwen3_5, qwen3_next
 
 from qmlxd.core.request import Json
 from qmlxd.engine import device
-from qmlxd.engine.architecture import Architecture, ForwardInput, ForwardOutput, ImageEncoder, Mask, MTPArchitecture
+from qmlxd.engine.architecture import Architecture, ForwardInput, ForwardOutput, Mask, MTPArchitecture, VisionEncoder
 from qmlxd.engine.families.qwen3_5.gated_delta import RollbackTape
-from qmlxd.engine.families.qwen3_5.images.encoder import open_vision_encoder
+from qmlxd.engine.families.qwen3_5.images.encoder import open_qwen3_5_encoder
 from qmlxd.engine.families.qwen3_5.layers import QwenLayers
 from qmlxd.engine.families.qwen3_5.model import shard_qwen3_5
 from qmlxd.engine.families.qwen3_5.mtp import Qwen35MTPArchitecture
@@ -101,8 +101,8 @@ class Qwen35Architecture(Qwen3NextArchitecture):
     def mtp_architecture(self) -> MTPArchitecture:
         return Qwen35MTPArchitecture(self.model.language_model)
 
-    def open_image_encoder(self, folder: Path, settings: Settings, dtype: mx.Dtype) -> ImageEncoder | str:
-        return open_vision_encoder(folder, settings, self.config, self.model.language_model.args.hidden_size, dtype)
+    def open_vision_encoder(self, folder: Path, settings: Settings, dtype: mx.Dtype) -> VisionEncoder | str:
+        return open_qwen3_5_encoder(folder, settings, self.config, self.model.language_model.args.hidden_size, dtype)
 
 
 class _ForwardHook:

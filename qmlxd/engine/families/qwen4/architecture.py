@@ -15,9 +15,9 @@ from mlx_vlm.models.qwen4_exp.language import Qwen4ExpRMSNorm
 from qmlxd.core.request import Json
 from qmlxd.core.tokens import IMAGE
 from qmlxd.engine import device
-from qmlxd.engine.architecture import ForwardInput, ForwardOutput, ImageEncoder, Mask, MTPArchitecture
+from qmlxd.engine.architecture import ForwardInput, ForwardOutput, Mask, MTPArchitecture, VisionEncoder
 from qmlxd.engine.families.qwen3_5 import mrope
-from qmlxd.engine.families.qwen3_5.images.encoder import open_vision_encoder
+from qmlxd.engine.families.qwen3_5.images.encoder import open_qwen3_5_encoder
 from qmlxd.engine.families.qwen4.indexer import bound_indexers
 from qmlxd.engine.families.qwen4.ngram_table import NgramTable
 from qmlxd.engine.families.qwen4.rollback import RecordingCache
@@ -103,8 +103,8 @@ class Qwen4Architecture(VlmArchitecture):
 
         return Qwen4MTPArchitecture(self.model)
 
-    def open_image_encoder(self, folder: Path, settings: Settings, dtype: mx.Dtype) -> ImageEncoder | str:
-        return open_vision_encoder(folder, settings, self.config, self.model.args.hidden_size, dtype)
+    def open_vision_encoder(self, folder: Path, settings: Settings, dtype: mx.Dtype) -> VisionEncoder | str:
+        return open_qwen3_5_encoder(folder, settings, self.config, self.model.args.hidden_size, dtype)
 
 
 class _BlankTable:

@@ -40,7 +40,7 @@ class _EncodeState(NamedTuple):
     values: mx.array  # the pixels, then each step's output, and at last the embeddings
 
 
-class VisionEncoder:
+class Qwen35VisionEncoder:
     """The vision tower with its encoder cache: the last 128 MiB of images, of any job. Weights load on first use."""
 
     def __init__(self, folder: Path, weights: Weights, config: VisionConfig, dtype: mx.Dtype, max_tokens: int) -> None:
@@ -156,15 +156,16 @@ def _shards_in(folder: Path) -> list[Path]:
     return [file for file in folder.glob(WEIGHT_FILES) if file.exists()]
 
 
-def open_vision_encoder(
+def open_qwen3_5_encoder(
     folder: Path, settings: Settings, config: Json, hidden_size: int, dtype: mx.Dtype
-) -> VisionEncoder | str:
-    """Implement `Architecture.open_image_encoder`. The weights decide whether there is a tower, not the config."""
+) -> Qwen35VisionEncoder | str:
+    """Implement `Architecture.open_vision_encoder`. The weights decide whether there is a tower, not the config."""
     try:
         weights = read_vision_weights(folder)
         if not weights:
             return "its weights hold no vision tower"
-        return VisionEncoder(folder, weights, _vision_config(config, hidden_size), dtype, settings.max_image_tokens)
+        vision_config = _vision_config(config, hidden_size)
+        return Qwen35VisionEncoder(folder, weights, vision_config, dtype, settings.max_image_tokens)
     except _FILE_ERRORS as error:
         raise WeightsError(f"cannot be read: {one_line(error):.200}") from error
 

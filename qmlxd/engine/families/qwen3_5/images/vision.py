@@ -177,7 +177,7 @@ class _PatchMerger(Module):
 
 
 class VisionModel(Module):
-    """The ViT. `VisionEncoder` runs its steps."""
+    """The ViT. `Qwen35VisionEncoder` runs its steps."""
 
     def __init__(self, config: VisionConfig) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
