@@ -71,7 +71,7 @@ class ClusterWorker:
         except BaseException as error:
             failure = f"rank {self._shard.rank} failed: {one_line(error)}"
             if monitor.end_after_local_error(failure) == failure:
-                log.exception("an order failed")
+                log.exception("a call from rank 0 failed")
 
     def _dispatch(self, call: RpcCall) -> None:
         arguments = SIGNATURES[call.method].arguments.decode(call.arguments)

@@ -64,8 +64,9 @@ def _mlx_lm_has(model_type: str, architectures: Any) -> bool:
 def _mlx_vlm_has(folder: Path, model_type: str) -> bool:
     """Whether mlx-vlm has a language model of this type. It has detectors, encoders and image generators too."""
     name = _remappings(folder)["MODEL_REMAPPING"].get(model_type.lower(), model_type.lower())
-    files = (folder / "models" / name).glob("*.py")
-    return name in _model_modules(folder) and any(b"LanguageModel" in file.read_bytes() for file in files)
+    if name not in _model_modules(folder):
+        return False
+    return any(b"LanguageModel" in file.read_bytes() for file in (folder / "models" / name).glob("*.py"))
 
 
 def _package_folder(name: str) -> Path | None:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import mlx.core as mx
+from mlx_lm.models import qwen3_5
 from mlx_lm.utils import _get_classes, load_model
 
 from qmlxd.core.errors import UserError, one_line
@@ -15,7 +16,7 @@ from qmlxd.core.request import Json
 from qmlxd.engine.architecture import Architecture, AttentionStyle
 from qmlxd.engine.families.qwen3_5.architecture import Qwen3NextArchitecture, Qwen35Architecture
 from qmlxd.engine.families.qwen3_5.layers import QwenLayers
-from qmlxd.engine.families.qwen3_5.model import is_qwen3_5, without_vision_weights
+from qmlxd.engine.families.qwen3_5.model import without_vision_weights
 from qmlxd.models.config import read_json
 from qmlxd.models.libraries import find_library, how_to_install_vlm
 
@@ -76,14 +77,14 @@ def _lm_classes(config: Json) -> tuple[Any, Any]:
 
 
 def _weightless_lm_classes(config: Json) -> tuple[Any, Any]:
-    """Leave out `sanitize`, which may look up weights by name."""
+    """Return mlx-lm's classes for a model, without its `sanitize`, which may look up weights by name."""
     model_class, args_class = _get_classes(config)
     return type(model_class.__name__, (model_class,), {"sanitize": lambda _, weights: weights}), args_class
 
 
 def _lm_architecture(model: Any, config: Json) -> Architecture:
-    """Go by the classes of the model and its layers, which mlx-lm shares among several types."""
-    if is_qwen3_5(model):
+    """Pick the `Architecture` by the classes of the model and its layers, which several `model_type`s share."""
+    if isinstance(model, qwen3_5.Model):
         return Qwen35Architecture(model, config)
     layers = QwenLayers(model)
     if layers.recurrent_layers or layers.attention_layers:

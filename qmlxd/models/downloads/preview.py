@@ -58,7 +58,7 @@ def preview(name: str) -> Iterator[Preview]:
     if "config.json" not in sizes:
         raise UserError(f"{name} is not an MLX model: it has no config.json")
     if not weights:
-        raise UserError(f"{name} is not an MLX model: it has no model*.safetensors")
+        raise UserError(f"{name} is not an MLX model: it has no {WEIGHT_FILES}")
     if not all(weights):
         raise TransientError("the hub does not give the sizes of its files")
     missing = [_missing_bytes(name, file, sizes[file.rfilename]) for file in listed]

@@ -15,6 +15,7 @@ import xxhash
 from msgspec import Struct, field
 
 from qmlxd.core.errors import UserError
+from qmlxd.models.task import task_of
 from qmlxd.util.system.files import write_atomically
 
 
@@ -30,8 +31,6 @@ class PulledModel(Struct):
 
     def is_served_beside_cluster(self) -> bool:
         """Whether it embeds or reranks: a cluster swaps in no other model that generates. This reads its files."""
-        from qmlxd.models.task import task_of  # it imports numpy, which would slow qmlxctl's start
-
         return self.folder is not None and self.is_served and task_of(Path(self.folder)) != "generate"
 
 

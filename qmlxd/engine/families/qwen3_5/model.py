@@ -9,11 +9,6 @@ from qmlxd.engine.families.qwen3_5.images.vision_files import is_vision_weight
 from qmlxd.engine.loading.weights import Weights
 
 
-def is_qwen3_5(model: Any) -> bool:
-    """Whether the model has Qwen3.5's architecture, dense or MoE, as its successors do."""
-    return isinstance(model, qwen3_5.Model)
-
-
 def without_vision_weights(model_class: Any) -> Any:
     """Subclass Qwen3.5's model so that it skips the vision tower's weights. Any other class is returned as it is.
 

@@ -7,7 +7,6 @@ Rows are read, not mapped, so the pages stay in the OS's file cache and never co
 while a pool reads them, since an SSD is far quicker at many small reads at once than at one after another.
 """
 
-import json
 import os
 import re
 import weakref
@@ -29,6 +28,7 @@ from qmlxd.engine.kv.spec import DTYPES
 from qmlxd.engine.loading.weights import model_changed
 from qmlxd.models.config import read_json
 from qmlxd.models.fingerprint import FileWatch
+from qmlxd.models.safetensors_header import read_header
 
 # The vendor names a shard `shard_0` and mlx-vlm `shards.0`. A table that is saved whole has no number.
 _TENSOR_NAME = re.compile(
@@ -129,7 +129,7 @@ def _read_shard(shard: _Shard, rows: list[int]) -> dict[str, Bytes]:
 
 
 def _format_of(shard: _Shard) -> set[tuple[str, str, int]]:
-    """What tells two quantisations apart. A conversion with mixed precision may give each shard its own."""
+    """Describe how a shard is quantised. A conversion with mixed precision may choose for each shard."""
     return {(name, tensor.dtype, tensor.row_bytes) for name, tensor in shard.items()}
 
 
@@ -161,12 +161,12 @@ def _weight_files(folder: Path) -> list[Path]:
 def _table_tensors(path: Path) -> dict[str, _DiskTensor]:
     """Read from a safetensors file's header where it holds parts of an n-gram table."""
     file = _OpenFile(path)
-    header_bytes = int.from_bytes(os.pread(file.descriptor, 8, 0), "little")
+    header = read_header(path)
     tensors = {}
-    for name, entry in json.loads(os.pread(file.descriptor, header_bytes, 8)).items():
+    for name, entry in header.tensors.items():
         if _TENSOR_NAME.fullmatch(name):
             start, end = entry["data_offsets"]
             num_rows = entry["shape"][0] if entry["shape"] else 1
             row_bytes = (end - start) // num_rows
-            tensors[name] = _DiskTensor(file, 8 + header_bytes + start, entry["dtype"], num_rows, row_bytes)
+            tensors[name] = _DiskTensor(file, header.data_start + start, entry["dtype"], num_rows, row_bytes)
     return tensors

@@ -13,6 +13,7 @@ from qmlxd.core.request import Json
 from qmlxd.engine.families.qwen3_5.images.vision import VisionConfig
 from qmlxd.engine.loading.weights import Weights
 from qmlxd.models.config import read_json
+from qmlxd.models.locate import WEIGHT_FILES
 
 _MARKERS = ("<|vision_start|>", "<|vision_end|>")
 _PREFIXED = re.compile(r"(?:.*\.)?(?:vision_tower|visual)\.(.+)")
@@ -54,7 +55,7 @@ def has_vision_weights(file: Path) -> bool:
 def read_vision_weights(folder: Path) -> Weights:
     """Read the vision tower's weights lazily, without their prefix. Returns {} if there are none."""
     weights: Weights = {}
-    for file in sorted(folder.glob("model*.safetensors")):
+    for file in sorted(folder.glob(WEIGHT_FILES)):
         arrays: Any = mx.load(str(file))
         for name, array in arrays.items():
             if prefixed := _PREFIXED.fullmatch(name):
