@@ -1,4 +1,4 @@
-"""The cluster as rank 0's daemon uses it: a maker of engines, and a status that any thread may ask for."""
+"""Opens the cluster's engines for rank 0's daemon, and reports the ranks' status to any thread."""
 
 import time
 from pathlib import Path

@@ -161,7 +161,7 @@ class ClusterEngine:
         return self._local.estimate_latency()
 
     def time_attention(self, num_tokens: int) -> float:
-        """Time this rank's layers alone, so a pipeline's time is multiplied."""
+        """Time this rank's layers, and in a pipeline multiply by the number of stages."""
         num_stages = self._shard.size if self._shard.mode == "pipeline" else 1
         return num_stages * self._local.time_attention(num_tokens)
 

@@ -1,7 +1,7 @@
 """The seam between the engine and a family of models: how a forward pass is run, and what else the family offers.
 
 `Architecture` itself runs any of mlx-lm's models as it was built. Its subclasses in `families/` add rollback of a
-recurrent state, a prediction head or a vision encoder. `kv/` says how caches are saved. Runs on the engine's thread.
+recurrent state, an MTP module or a vision encoder. `kv/` says how caches are saved. Runs on the engine's thread.
 """
 
 from collections.abc import Sequence
@@ -54,7 +54,7 @@ class ForwardInput(NamedTuple):
     is_prefill: bool = False
     has_draft: bool = False
     wants_hidden: bool = False
-    wants_logits: bool = True  # or in a pipeline, the next rank wants this one's output
+    wants_logits: bool = True  # the last layer's output is read: for logits, or by a pipeline's next rank
     max_score_bytes: int | None = None  # for a prefill's attention. With it, a pass may compute as it is traced
 
     @property
@@ -124,7 +124,7 @@ class VisionEncoder(Protocol):
 
 
 class Architecture:
-    """Runs a model whose weights are still lazy, and says what it offers."""
+    """Traces a model's forward passes, and says which optional features it has. Its weights may still be lazy."""
 
     repeats_kv_heads = False  # `shard` can give several ranks the same KV head
     can_split = True  # among the ranks of a cluster, if the model itself can
@@ -192,7 +192,7 @@ class Architecture:
         return False
 
     def mtp_architecture(self) -> MTPArchitecture | None:
-        """Offer to run an MTP module, if the family has one."""
+        """Return what builds and runs the family's MTP module, or None if it has none."""
         return None
 
     def open_vision_encoder(self, folder: Path, settings: Settings, dtype: mx.Dtype) -> VisionEncoder | str:

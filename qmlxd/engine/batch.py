@@ -19,7 +19,7 @@ FindState = Callable[[CacheId], DecodeState]
 
 
 class _Step:
-    """One sequence's way through a command."""
+    """One sequence's part of a command: its decode state, its tokens and its first error."""
 
     state: DecodeState
     tokens: mx.array  # of its forward pass

@@ -1,4 +1,4 @@
-"""Hash a model's files, and remember the hashes between starts. Any thread may call it, and it blocks."""
+"""Hashes a model's files, and remembers the hashes between starts. Any thread may call it, and it blocks."""
 
 import json
 import os

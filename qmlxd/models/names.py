@@ -1,4 +1,4 @@
-"""What the daemon and qmlxctl agree on about a model's name. Pure."""
+"""Matches a typed model name, and words a model's task, alike for the daemon and qmlxctl. Pure."""
 
 from collections.abc import Iterable
 

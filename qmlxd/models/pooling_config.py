@@ -124,7 +124,7 @@ class _DenseFile(Struct):
 
 
 def read_pooling_config(folder: Path, task: ModelTask) -> PoolingConfig:
-    """Read the files of a model that embeds or reranks. Raises UserError, about "it", if it cannot be served."""
+    """Read the files of a model that embeds or reranks. Raises UserError if it cannot be served."""
     model = _read(folder, "config.json", Json)
     transformer = _read(folder, "sentence_bert_config.json", _TransformerFile)
     saved = _read(folder, "config_sentence_transformers.json", _ModelFile)

@@ -70,8 +70,8 @@ class MemoryPlan:
     queue_bytes: int  # of the store's write queue
     activation_bytes: int  # of the largest chunk
     score_bytes: int  # set aside at every position
-    pool_bytes: int  # likewise
-    mtp_bytes: int = 0  # the MTP module with the least of its KV
+    pool_bytes: int  # set aside for MLX's buffer cache at every position
+    mtp_bytes: int = 0  # the MTP module with MIN_MTP_TOKENS of its KV
     mtp_token_bytes: int = 0
     tower_bytes: int = 0  # the vision tower with its encoder cache
     neighbour_bytes: int = 0  # what other sequences and the sidecar take
@@ -175,7 +175,7 @@ class MemoryPlan:
         while chunk > _MIN_CHUNK and not self._chunk_fits(position, chunk):
             chunk //= 2
         needed_alone = self._needed_bytes(self.context) - self.neighbour_bytes
-        can_fit = needed_alone <= self.working_set  # or it is no use to crawl
+        can_fit = needed_alone <= self.working_set  # or tiny chunks would not help
         while can_fit and chunk > 1 and not self._chunk_is_possible(position, chunk):
             chunk //= 2
         scores = self._chunk_score_bytes(position, chunk)
@@ -240,11 +240,11 @@ class MemoryPlan:
         return 2 * GROWTH_TOKENS * self.mtp_token_bytes
 
     def _wanted_mtp_kv_bytes(self, position: int) -> int:
-        """What the MTP module's KV needs beyond its least, to cover a conversation and its next chunk."""
+        """What the MTP module's KV needs beyond its minimum, to cover a conversation and its next chunk."""
         return (position // GROWTH_TOKENS + 1) * self._mtp_step_bytes
 
     def _mtp_kv_bytes(self, position: int) -> int:
-        """The same, or nothing where the module does not fit."""
+        """What the MTP module's KV takes beyond its minimum at `position`: nothing where the module does not fit."""
         return self._wanted_mtp_kv_bytes(position) if self.fits_mtp(position) else 0
 
     def _unused_bytes(self, capacity: int, position: int) -> int:

@@ -29,8 +29,8 @@ class ModelDims:
     trained_context: int
     window_bytes: int = 0  # the part of the state that is sliding windows
     attention: AttentionMemory = AttentionMemory()
-    # The context leaves room for a chunk's index scores and expansion. mlx-lm's models had theirs before these were
-    # counted, and a context that shrank would refuse stored conversations.
+    # Cut the context so that a prefill chunk always fits, with its index scores and expanded latents. It is off for
+    # mlx-lm's models, whose stored conversations may be longer than that: their chunks shrink to single tokens instead.
     always_chunks: bool = False
     activation_token_bytes: int = 0  # what one layer allocates for each token of a chunk, if that is known
     vocab_size: int = 0

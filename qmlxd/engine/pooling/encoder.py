@@ -34,7 +34,7 @@ class EncoderBackbone:
         mx.eval(self._model.parameters())
 
     def forward(self, batch: Batch) -> Steps[mx.array]:
-        yield from ()
+        yield from ()  # a generator, though it has one step
         output = self._model(batch.tokens, attention_mask=batch.mask, token_type_ids=batch.token_types)
         result: mx.array = output.logits[:, 0] if self._is_reranker else output.last_hidden_state
         return result

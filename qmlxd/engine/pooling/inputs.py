@@ -1,7 +1,7 @@
 """Turns the texts of a pooling request into tokens, and refuses or cuts those that are too long.
 
 A text is tokenised as transformers does it, so `[SEP]` in it is that token. Only a Qwen3 reranker has a prompt that a
-text could steer, and there every text is spelled out.
+text could steer, so there a control token in a text is tokenised as plain text.
 """
 
 import re
@@ -210,7 +210,7 @@ def _layout_of(tokenizer: Any, *texts: str) -> _SpecialTokenLayout:
 
 
 def _without_added_tokens(tokenizer: Tokenizer) -> Tokenizer:
-    """Make a tokenizer that spells out control tokens, also those that are not marked special, such as `<think>`."""
+    """Make a tokenizer that reads all added tokens as plain text, even those not marked special, as `<think>`."""
     plain = Tokenizer(tokenizer.model)
     plain.normalizer = tokenizer.normalizer
     plain.pre_tokenizer = tokenizer.pre_tokenizer
@@ -228,7 +228,7 @@ def _max_characters(max_length: int) -> int:
 
 
 def _max_text_tokens(config: PoolingConfig, layout: _SpecialTokenLayout, truncation: Truncation | None) -> int:
-    """Count the tokens that are left for the texts."""
+    """Count the tokens that the special ones leave for the texts."""
     asked = truncation.max_tokens if truncation else None
     max_tokens = min(asked or config.max_length, config.max_length) - layout.num_tokens
     if max_tokens < 1:

@@ -22,10 +22,10 @@ from qmlxd.util.steps import Steps, no_wait
 
 
 class PoolingModel:
-    """Keeps nothing of a request, so the steps of several may alternate, and any may be dropped."""
+    """Embeds or reranks. It keeps nothing of a request, so several may alternate, and any may be dropped."""
 
     def __init__(self, folder: Path, task: ModelTask) -> None:
-        """Load the weights. Raises UserError, about "it", if the model cannot be served."""
+        """Load the weights. Raises UserError, with a reason that follows the model's name, if it cannot be served."""
         self.config = config = read_pooling_config(folder, task)
         self._is_reranker = is_reranker = task == "rerank"
         tokenizer = load_tokenizer(folder, config)
@@ -60,7 +60,7 @@ class PoolingModel:
         return (yield from self._forward(model_inputs, (width,), partial(self._pooler.pool, num_dimensions=width)))
 
     def _rerank(self, request: RerankRequest) -> Steps[PoolingResult]:
-        """A score is the sigmoid of the logit, so it is from 0 to 1 as Cohere's and Jina's are.
+        """Score each document by the sigmoid of its logit, so from 0 to 1, as Cohere and Jina do.
 
         That holds also where the model's files ask sentence-transformers for the bare logit.
         """

@@ -15,7 +15,7 @@ from qmlxd.models.pooling_config import Dense, Normalize, PoolingConfig
 
 
 class Pooler:
-    """Pools in float32."""
+    """Pools hidden states in float32, and applies the model's Dense and Normalize layers."""
 
     def __init__(self, folder: Path, config: PoolingConfig) -> None:
         self._config = config
@@ -37,7 +37,7 @@ class Pooler:
         return asked or self._num_dimensions
 
     def pool(self, hidden: mx.array, mask: mx.array, num_dimensions: int) -> mx.array:
-        """A vector that is cut to fewer dimensions is normalised again, if the model normalises."""
+        """Return each input's vector. One that is cut short is normalised again, if the model normalises."""
         vectors = mx.concatenate([_pool(mode, hidden, mask) for mode in self._config.pooling_modes], axis=1)
         for layer in self._layers:
             vectors = layer(vectors)

@@ -33,7 +33,7 @@ class Qwen3Backbone:
         mx.eval(self._score)
 
     def forward(self, batch: Batch) -> Steps[mx.array]:
-        """It needs no mask for the padding, which comes after every token that counts."""
+        """Run a batch, a layer at a time. The padding needs no mask, since it comes after every token that counts."""
         num_inputs, width = batch.tokens.shape
         max_tokens = max_step_tokens()
         pieces = mx.split(batch.tokens, list(range(max_tokens, width, max_tokens)), axis=1)

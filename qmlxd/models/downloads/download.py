@@ -1,4 +1,4 @@
-"""Download a model, and count its bytes for whoever watches. Any thread may read the count."""
+"""Downloads a model, and counts its bytes for whoever watches. Any thread may read the count."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress

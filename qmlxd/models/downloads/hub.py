@@ -1,4 +1,4 @@
-"""Download a repository's files into the Hugging Face cache, going on from where an earlier try ended.
+"""Downloads a repository's files into the Hugging Face cache, and resumes an interrupted download.
 
 huggingface_hub starts each file from zero, over xet too, and a killed process leaves its part behind. So the blobs
 are fetched here, by HTTP range requests and under the library's own locks. The library then links them into a
@@ -38,7 +38,7 @@ _NUM_CONNECTIONS = 8
 _LISTING_SECONDS = 10
 _DRY_RUN_SECONDS = 60  # it also asks about each file
 _PART = ".qmlxd.incomplete"
-_ETAG = re.compile(r"[\w-]+")  # the server's word becomes a file's name
+_ETAG = re.compile(r"[\w-]+")  # it comes from the server, and becomes a file's name
 _SHA256 = re.compile(r"[0-9a-f]{64}")
 OTHER_RUNTIMES = ["onnx/*", "openvino/*", "coreml/*"]  # their folders repeat the config and the tokenizer
 

@@ -79,7 +79,7 @@ class Qwen3NextArchitecture(Architecture):
 
 
 class Qwen35Architecture(Qwen3NextArchitecture):
-    """Qwen3.5 and its successors, dense or MoE. They also offer a prediction head and a vision encoder."""
+    """Qwen3.5 and its successors, dense or MoE. They also offer an MTP module and a vision encoder."""
 
     repeats_kv_heads = True
 

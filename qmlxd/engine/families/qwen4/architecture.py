@@ -1,4 +1,4 @@
-"""What Flash-Next (`qwen4_exp`), `qwen4` and `qwen4_moe` offer: rollback, images, and with experts a prediction head.
+"""What Flash-Next (`qwen4_exp`), `qwen4` and `qwen4_moe` offer: rollback, images, and with experts an MTP module.
 
 They have Qwen3.5's vision tower and its M-RoPE. Every pass is given its positions, which follow from the prompt, so
 those that mlx-vlm would keep on the model are never set or read.
@@ -83,7 +83,7 @@ class Qwen4Architecture(VlmArchitecture):
         return ForwardOutput(output.logits[0], hidden, [each for each in layers if isinstance(each, RecordingCache)])
 
     def forward_packed(self, batch: Sequence[ForwardInput]) -> list[ForwardOutput | Exception]:
-        """Run single tokens as drafts are run. mlx-vlm's own way for them calls no layer, so none could be shared."""
+        """Trace a packed pass, with mlx-vlm's single-token path off: it bypasses the layers that would be shared."""
         with overridden([replacement(self.model, "_supports_batch_invariant_decode", lambda: False)]):
             return super().forward_packed(batch)
 

@@ -14,6 +14,7 @@ def in_both_libraries(name: str) -> list[str]:
 
 
 def present(**arrays: mx.array | None) -> Arrays:
+    """Name the arrays that are not None."""
     return {name: array for name, array in arrays.items() if array is not None}
 
 

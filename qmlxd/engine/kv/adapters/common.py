@@ -108,7 +108,7 @@ class RotatingAdapter(_WindowAdapter, adapts=in_both_libraries("RotatingKVCache"
             cache.trim(num_tokens)
 
     def _num_extra_tokens(self) -> int:
-        """After a prefill chunk it holds more than its window. The next step would drop these too."""
+        """Count the tokens beyond the window, which a prefill chunk leaves and the next step would drop."""
         return int(self.cache.keys.shape[2] - self.cache.max_size)
 
 

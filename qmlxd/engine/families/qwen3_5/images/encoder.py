@@ -28,7 +28,7 @@ from qmlxd.models.locate import WEIGHT_FILES
 from qmlxd.settings.settings import Settings
 
 log = structlog.get_logger()
-MAX_ENCODER_CACHE_BYTES = 128 * MiB  # of the encoder cache: ten screenshots on the 122B
+MAX_ENCODER_CACHE_BYTES = 128 * MiB  # ten screenshots on the 122B
 _FILE_ERRORS = (ValueError, KeyError, AttributeError, OSError, RuntimeError, ZeroDivisionError)
 
 
@@ -94,7 +94,7 @@ class Qwen35VisionEncoder:
     def embeddings(self, image: ImageGrid) -> mx.array:
         """Return a fully encoded image, as [tokens, hidden size]."""
         state = self._cache[image.digest]
-        assert state.num_steps_done == len(self._steps), "the image is still on its way"
+        assert state.num_steps_done == len(self._steps), "the image is not fully encoded"
         return state.values
 
     def offload(self, position: int) -> None:
