@@ -1,1 +1,1 @@
-"""The plain types that cross borders, and the few helpers that every package needs."""
+"""The plain types that pass between packages, and the few helpers that all of them need."""

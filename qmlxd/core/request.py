@@ -20,7 +20,7 @@ class PartEnd(Struct):
     """Where a part of a message's content ends."""
 
     offset: int  # in its message's text
-    marked: bool
+    marked: bool  # by `cache_control`
 
 
 class ImagePart(Struct):
@@ -87,7 +87,7 @@ class Thinking(Struct):
     enabled: bool | None = None  # None: the request did not say
     effort: str | None = None
     budget: int | None = None
-    unasked: bool | None = None  # the protocol's own default; None leaves it to the template
+    unasked: bool | None = None  # the protocol's default for `enabled`; None leaves it to the template
 
 
 class ToolChoice(Struct):
@@ -123,7 +123,7 @@ class Request(Struct):
     ignore_eos: bool = False  # the model may not end its turn at all
     prewarm: bool = False  # the prompt is computed and saved, and nothing is generated
     stop: list[str] = []
-    logprobs: int | None = None  # how many runners-up to report; None reports nothing
+    logprobs: int | None = None  # how many top logprobs to report for each token; None reports nothing
     answer_logprobs_only: bool = False  # none for reasoning, calls or markup
     prediction: str | None = None  # what the client expects the reply to be; it only makes drafts
     session: str | None = None  # named by a header or by metadata
@@ -132,7 +132,7 @@ class Request(Struct):
     model: str = ""  # one of the daemon's own names
     defaults: Defaults = field(default_factory=Defaults)
     store: bool = True  # whether its documents' text may be written to disk
-    large: bool = False  # its body was, so it may be slow to prepare
+    large: bool = False  # it came in a large body, so it may be slow to prepare
     benchmark: BenchmarkOptions | None = None
 
     @property

@@ -61,7 +61,7 @@ class MessageHash(Struct, frozen=True, array_like=True):
 class GeneratedReply(Struct, frozen=True):
     """A reply's tokens as we generated them, which may stand for it in the next prompt."""
 
-    meaning: MessageHash
+    meaning: MessageHash  # of the message that the client got
     schemas: dict[str, Json]  # of the tools that it called
     opening: str  # the generation prompt
     tokens: bytes  # of that and of the reply, without the token that ends the turn

@@ -1,4 +1,4 @@
-"""Shows the model what holds for one reply only, such as its response schema, after the last message. Pure.
+"""Appends a note that holds for one reply only, such as its response schema, after the last message. Pure.
 
 The next request will not hold that note. So it counts as part of the generation prompt: the turn's checkpoint stands
 before it, and the next turn resumes there. A retry resumes at another, after the note.

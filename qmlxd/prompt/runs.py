@@ -50,6 +50,7 @@ class Additions:
         self._generation_prompts: dict[str, Addition] = {}
 
     def after(self, role: str, messages: list[Json], generation: bool = False) -> Addition:
+        """Render what `messages` add after a message of this role."""
         if role not in self._endings:
             self._endings[role] = self._after_stand_in(role, [], generation=False)
         ending = self._endings[role]
@@ -96,7 +97,7 @@ class RunRenderer:
     """Renders histories run by run, under one request's options."""
 
     def __init__(self, additions: Additions, quiet: Additions, rules: RunRules) -> None:
-        """`quiet` renders with the options that add least to a system turn."""
+        """`quiet` renders with the options that add least to a system turn, so a late one repeats no effort."""
         self._additions = additions
         self._quiet = quiet
         self._rules = rules

@@ -1,1 +1,1 @@
-"""Helpers for JSON, threads, ids and volumes."""
+"""Helpers for JSON and its schemas, threads, stored text and the operating system."""

@@ -11,17 +11,12 @@ from qmlxd.core.request import Json
 
 MAX_DEPTH = 256
 
+# The keywords whose value is a subschema, a list of them, and a map of them.
 _SCHEMA_KEYWORDS = {
-    "items",
-    "additionalItems",
-    "additionalProperties",
-    "contains",
-    "propertyNames",
-    "not",
-    "if",
-    "then",
+    *("items", "additionalItems", "unevaluatedItems", "contains"),
+    *("additionalProperties", "unevaluatedProperties", "propertyNames"),
+    *("not", "if", "then", "else"),
 }
-_SCHEMA_KEYWORDS |= {"else", "unevaluatedItems", "unevaluatedProperties"}
 _LIST_KEYWORDS = {"allOf", "anyOf", "oneOf", "prefixItems", "items"}
 _MAP_KEYWORDS = {"properties", "patternProperties", "dependentSchemas"}
 # These constrain nothing: they describe a subschema, or say where one can be found.

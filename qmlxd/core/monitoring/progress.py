@@ -16,7 +16,7 @@ from qmlxd.core.monitoring.status import Phase
 from qmlxd.core.tokens import TokenSpanRef
 
 CacheSource = Literal["memory", "disk"]  # the resident cache, or a checkpoint
-DraftSource = Literal["lookup", "mtp"]  # what a grammar forces or a client predicts is looked up too
+DraftSource = Literal["lookup", "mtp"]  # jump-forward tokens and predicted outputs count as lookup
 Cause = Literal["new", "diverged", "evicted", "corrupt", "no state there", "other model"]
 Changed = Literal["system text", "tools", "effort", "order", "reply"]
 NotKept = Literal[
@@ -48,15 +48,15 @@ class Miss(Struct):
     role: str | None = None
     sent_at: TokenSpanRef | None = None  # the prompt around `position`, once the request has ended
     cached_at: TokenSpanRef | None = None  # what the cache held in its place
-    image: ImageChange | None = None  # what became of one at `position`
+    image: ImageChange | None = None  # how an image at `position` differs from the cached one
 
 
 class Kept(Struct):
     """How a prompt differs from the one that was sent, so that it could continue its conversation's last."""
 
     changed: list[Changed]  # what the client changed at this turn; it may be nothing
-    notes: int  # how many stand in the prompt
-    note: str  # this turn's
+    notes: int  # how many update messages stand in the prompt
+    note: str  # this turn's update message; it may be empty
     otherwise_reused: int | None  # how far the cache would have got with this turn's changes as they were sent
 
 
@@ -77,14 +77,14 @@ class Progress:
     id: str
     session: str
     prompt_tokens: int
-    tail_tokens: int
+    tail_tokens: int  # of the generation prompt
     max_tokens: int
     arrived: float = field(default_factory=time.monotonic)
     model: str = ""
     client: str = ""
     lineage: str = ""
-    is_benchmark: bool = False  # if so the status shows it, and nothing counts it
-    is_ephemeral: bool = False  # if so nothing of it is written: no checkpoint, history or log line
+    is_benchmark: bool = False  # the status shows such a request, but no total counts it
+    is_ephemeral: bool = False  # such a request leaves no checkpoint, history or log line
     first_words_at: TokenSpanRef | None = None
     phase: Phase = "queued"
     position: int = 0  # prompt tokens that have been restored or computed
@@ -92,9 +92,9 @@ class Progress:
     reused: int = 0
     origin: CacheSource = "disk"  # of the reused tokens
     generated: int = 0
-    passes: int = 0  # that gave those tokens, the prefill's last among them
+    passes: int = 0  # forward passes that sampled a token, the prefill's last among them
     drafts: dict[DraftSource, DraftCount] = field(default_factory=_no_drafts)
-    images_encoded: int = 0  # times that the vision encoder was given one
+    images_encoded: int = 0  # runs of the vision encoder
     loads: int = 0  # checkpoints that were restored
     rejects: int = 0  # checkpoints that could not be used
     pauses: int = 0

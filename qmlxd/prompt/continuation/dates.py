@@ -25,7 +25,7 @@ class _Spelling(NamedTuple):
 
 
 def today() -> set[date]:
-    """Clients write the local date, or the one in UTC."""
+    """Return the local date and the one in UTC, since a client may write either."""
     return {date.today(), datetime.now(UTC).date()}
 
 
@@ -52,7 +52,7 @@ def _spellings(day: date) -> list[_Spelling]:
 
 
 def _replaced_by(text: str, old: str, new: str) -> str:
-    """What `old` holds where `new` holds `text`. Empty if they differ elsewhere too."""
+    """Return what `old` holds where `new` holds `text`. Empty if they differ elsewhere too."""
     around = re.split(rf"(?<!\d){re.escape(text)}(?!\d)", new)
     if len(around) == 1:
         return ""

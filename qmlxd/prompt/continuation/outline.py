@@ -65,7 +65,7 @@ class Line(NamedTuple):
 
 
 def parse(text: str) -> list[Node]:
-    """The top-level lines."""
+    """Parse a text into trees, and return their roots, which are its top-level lines."""
     root = Node("")
     path = [root]
     closing_tags = set(_CLOSING_TAG.findall(text))
@@ -78,7 +78,7 @@ def parse(text: str) -> list[Node]:
 
 
 def walk(nodes: list[Node], below: tuple[str, ...] = ()) -> Iterator[tuple[Node, Line]]:
-    """Every line of these trees with its node, in the order of the text."""
+    """Yield every line of these trees with its node, in the order of the text."""
     for node in nodes:
         if node.text:
             yield node, Line(node.text, below)
@@ -92,7 +92,7 @@ def lines_of(nodes: list[Node]) -> list[Line]:
 
 
 def sorted_blocks(parts: list[str]) -> list[Node]:
-    """A tree that is the same for any order of the text's blocks. Each part is a node with no text.
+    """Build trees that are the same for any order of the text's blocks. Each part is a node with no text.
 
     A block is a system message or part, a top-level Markdown section, or a top-level tagged element.
     Bare text stays where it is in its part, and no block passes it.
@@ -120,7 +120,7 @@ def _texts(node: Node) -> list[str]:
 
 
 def _attach(line: str, path: list[Node], opens_paragraph: bool, closing_tags: Set[str]) -> None:
-    """Adds a line to the tree. `path` leads from the root to the last line, and is updated."""
+    """Add a line to the tree. `path` leads from the root to the last line, and is updated."""
     closed = _depth_closed_by(line.strip(), path)
     if closed:
         path[closed].children.append(Node(line, LineKind.CLOSER))
@@ -141,7 +141,7 @@ def _attach(line: str, path: list[Node], opens_paragraph: bool, closing_tags: Se
 
 
 def _depth_closed_by(words: str, path: list[Node]) -> int:
-    """The place in `path` of the element or fence that this line closes, or 0."""
+    """Return the place in `path` of the element or fence that this line closes, or 0."""
     for depth in reversed(range(len(path))):
         closer = path[depth].closer
         if path[depth].kind is LineKind.FENCE:
@@ -152,7 +152,7 @@ def _depth_closed_by(words: str, path: list[Node]) -> int:
 
 
 def _markup(line: str, closing_tags: Set[str]) -> Node | None:
-    """A heading, or the start of an element, a comment or a fence."""
+    """Read a line as a heading, or as the start of an element, a comment or a fence. Return None if it is prose."""
     words = line.strip()
     if heading := _HEADING.match(words):
         return Node(line, LineKind.HEADING, _HEADING_RANK + len(heading[1]))
@@ -184,7 +184,7 @@ def _plain_rank(line: str) -> int:
 
 
 def _reads_as_a_label(words: str) -> bool:
-    """Such as `Not allowed`, `Things To Avoid`, `FORBIDDEN (NEVER RUN)` or `Never run these.`"""
+    """Whether plain words introduce the lines below, as `Not allowed`, `FORBIDDEN (NEVER)` and `Run these.` do."""
     num_words = len(words.split())
     if num_words > _MAX_LABEL_WORDS:
         return False

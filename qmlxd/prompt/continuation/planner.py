@@ -169,6 +169,7 @@ class _Planner:
         return self._kept(plan)
 
     def _is_unadapted(self, turn_record: TurnRecord) -> bool:
+        """Whether that turn was stored before its family had a template adapter, and holds only what was sent."""
         if not self._source.bound_template.template.adapter.renders_by_reply:
             return False
         earlier = self._store.tokens_at(turn_record)

@@ -18,6 +18,8 @@ _Trees = tuple[list[Node], list[Node]]  # the old text's and the new one's
 
 @dataclass(frozen=True)
 class TextDiff:
+    """How a text has changed."""
+
     removed: list[Line] = field(default_factory=list)  # a line that moved below another is removed and added
     added: list[Line] = field(default_factory=list)
     redated: list[Line] = field(default_factory=list)  # they now hold today's date; then no other line has changed
@@ -31,7 +33,11 @@ class TextDiff:
 
 
 def diff(old_parts: list[str], new_parts: list[str], today: Set[date]) -> TextDiff:
-    """The mildest reading of the change from one text to the other. Each is given as its messages or parts."""
+    """Compare two texts, each given as its messages or parts.
+
+    The first of these that explains the change is taken: added lines, a new date, either of them with blocks in
+    another order, and replaced lines. Any other change counts as `rearranged`.
+    """
     old_text = "\n\n".join(old_parts)
     new_text = "\n\n".join(new_parts)
     if old_text == new_text:
@@ -56,7 +62,7 @@ def diff(old_parts: list[str], new_parts: list[str], today: Set[date]) -> TextDi
 
 
 def _additions(old: list[Node], new: list[Node]) -> list[Line] | None:
-    """The lines that `new` adds. None if it lacks an old line, or puts one below a new heading, label or tag."""
+    """List the lines that `new` adds. None if it lacks an old line, or puts one below a new heading, label or tag."""
     outermost = _added_nodes(old, new)
     if outermost is None:
         return None
@@ -76,7 +82,7 @@ def _additions(old: list[Node], new: list[Node]) -> list[Line] | None:
 
 
 def _added_nodes(old: list[Node], new: list[Node]) -> list[Node] | None:
-    """Finds the old lines among the new, in order and in the same sections, elements and fences. Returns the rest."""
+    """Match the old lines to the new, in order and in the same sections, elements and fences. Return the rest."""
     wanted = list(_siblings(old))
     added: list[Node] = []
     num_found = 0
@@ -93,7 +99,7 @@ def _added_nodes(old: list[Node], new: list[Node]) -> list[Node] | None:
 
 
 def _siblings(nodes: list[Node]) -> Iterator[Node]:
-    """The nodes, and with them those that only a guess puts below one."""
+    """Yield the nodes, and as their siblings the lines below a label or a list item, whose reach is a guess."""
     for node in nodes:
         yield node
         if not node.has_exact_end:
@@ -118,7 +124,7 @@ def _reaches(labels: list[Node], last_added: Node, old_line: Node) -> bool:
 
 
 def _redated(trees: _Trees, today: Set[date]) -> list[Line]:
-    """The lines that now hold today's date. Empty if anything else has changed."""
+    """List the lines that now hold today's date. Empty if anything else has changed."""
     old, new = (outline.lines_of(tree) for tree in trees)
     if [len(line.below) for line in old] != [len(line.below) for line in new]:
         return []
@@ -131,7 +137,7 @@ def _redated(trees: _Trees, today: Set[date]) -> list[Line]:
 
 
 def _replacements(trees: _Trees, blocks_moved: bool = False) -> TextDiff | None:
-    """The lines that went and came. None if none went, or if the others have changed their order."""
+    """Find the removed lines and the added ones. None if none is removed, or if the others have changed order."""
     old, new = (outline.lines_of(tree) for tree in trees)
     removed = _lacking(old, new)
     added = _lacking(new, old)
@@ -143,7 +149,7 @@ def _replacements(trees: _Trees, blocks_moved: bool = False) -> TextDiff | None:
 
 
 def _lacking(ours: list[Line], others: list[Line]) -> list[Line]:
-    """Those of ours that the others lack, in order. Each of the others stands for one."""
+    """Subtract `others` from `ours` as multisets, keeping the order."""
     left = Counter(others)
     lacking = []
     for line in ours:

@@ -36,7 +36,7 @@ MAX_DISK_BYTES = 512 * MiB
 _MAX_MEMORY_BYTES = 128 * MiB
 _MAX_ENTRIES = 4096
 _FAILURE_SECONDS = 3600  # or a PDF that uses up its processor time would do so on every turn
-_FORMAT = 2  # count up when a file begins to give another `Document`
+_FORMAT = 2  # raise it when a file begins to give another `Document`
 _LIMITS = PdfLimits()
 
 

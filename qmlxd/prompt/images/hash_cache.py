@@ -20,12 +20,14 @@ from qmlxd.core.images import ImageConfig, ImageGrid
 from qmlxd.core.units import MiB
 
 _MAX_ENTRIES = 4096
-_PIXEL_BYTES = 64 * MiB  # kept from a request's preparing for its run
-_DECODER = f"2, Pillow {version('pillow')}"  # count up when `decode.decode` begins to give other pixels
+_PIXEL_BYTES = 64 * MiB  # of pixels that wait for the vision encoder
+_DECODER = f"2, Pillow {version('pillow')}"  # raise the number when `decode.decode` begins to give other pixels
 
 
 class ImageOutcome(NamedTuple):
-    outcome: ImageGrid | str  # or why there is none
+    """What decoding an image gave."""
+
+    outcome: ImageGrid | str  # its grid, or why it has none
     pixels: int = 0  # that it takes to decode the image
 
 
@@ -35,7 +37,7 @@ class _Saved(NamedTuple):
 
 
 class ImageHashCache:
-    """Any thread may call it. `_lock` guards its tables, and `_writing` its file."""
+    """Maps images to their grids. Any thread may call it: `_lock` guards its tables, and `_writing` its file."""
 
     def __init__(self, file: Path | None = None) -> None:
         self._file = file

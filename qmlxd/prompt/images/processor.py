@@ -47,7 +47,7 @@ class ImageProcessor:
         self._hash_cache = hash_cache
 
     def decode_in_steps(self, request: Request, limit: int) -> Iterator[int]:
-        """Decode a request's new images, one in each step, so that `see` has none left to decode.
+        """Decode a request's new images, one in each step, so that `process` has none left to decode.
 
         Each step ends by yielding the pixel count of the image that the next will decode.
         """

@@ -28,7 +28,7 @@ class NoOpening(Enum):
 
 
 class SkipResult(Enum):
-    """The result of skipping markup, or junk after a call."""
+    """The result of trying to skip one piece of markup, or of junk after a call."""
 
     SKIPPED_ONE = auto()
     NOT_YET = auto()  # more text is needed to tell

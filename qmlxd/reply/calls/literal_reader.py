@@ -39,9 +39,8 @@ class LiteralCallReader(StreamingCallReader):
     quote = regex.compile("[\"']")
     bare_key = NEVER
     after_key = regex.compile(":")
-    after_string_in_grammar: Pattern | None = (
-        None  # what ends a string there, after its quote; with None, any quote does
-    )
+    # Under a grammar, what must follow a quote for it to end its string. With None, any quote does.
+    after_string_in_grammar: Pattern | None = None
 
     def read_json_calls(self) -> Steps[None]:
         """Read an object with a call's name and arguments, or a list of them."""

@@ -38,7 +38,7 @@ class TagCallReader(LiteralCallReader):
     value_end: ClassVar[Pattern]
     other_opener: ClassVar[Pattern] = NEVER  # a tag of other XML that `value_end` closes too
 
-    _real_end = 0  # the position in the reply of the last one that was found
+    _real_end = 0  # the position in the reply of the last real end that was found
 
     def read(self) -> Steps[None]:
         yield from self.accept(self.block)

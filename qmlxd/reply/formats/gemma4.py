@@ -37,7 +37,7 @@ _AFTER_NESTED = regex.compile(rf"{GAP}[,:\]}}]")
 
 
 class Gemma4CallReader(LiteralCallReader):
-    """Also reads the slips that Gemma 4 is known for.
+    """Also reads the mistakes that Gemma 4 is known for.
 
     They are strings in JSON's or Python's quotes (vLLM issue 51284), `=` after a key (Ollama issue 17882), and a string
     with no opening quote (SGLang pull request 39240).

@@ -20,7 +20,7 @@ class _Matcher(NamedTuple):
     """A position in one Lark grammar."""
 
     main: llguidance.LLMatcher
-    # It looks for jump-forward text. That can exhaust a matcher's limits, which even a deep copy shares.
+    # A second matcher looks for jump-forward text, since that can exhaust its limits, which even a deep copy shares.
     ff_matcher: llguidance.LLMatcher | None
     is_for_calls: bool
 

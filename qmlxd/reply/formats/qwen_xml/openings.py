@@ -9,7 +9,7 @@ from qmlxd.reply.formats.qwen_xml import lexer
 from qmlxd.reply.formats.qwen_xml.lexer import Lexeme, LexemeKind
 from qmlxd.reply.text_buffer import TextBuffer
 
-_MAX_WRAPPER_CHARACTERS = 400  # characters of <tool_call> tags and white space before a call's name
+_MAX_WRAPPER_CHARACTERS = 400  # of <tool_call> tags and white space before a call's name
 _FENCE = regex.compile(r"```[a-z]{0,12}\s{0,8}(?=[{<])")
 
 
