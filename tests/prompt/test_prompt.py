@@ -15,7 +15,7 @@ from qmlxd.engine.loading.tokenizer import load_tokenizer_bundle
 from qmlxd.prompt.tokenizer import Tokenizer
 from tests.conftest import TEMPLATES
 from tests.support import TOOLS, prose, system, user
-from tests.support.prompts.rendering import HISTORY, assistant, build, make_builder, render, tool
+from tests.support.prompts.rendering import HISTORY, assistant, build, make_renderer, render, tool
 from tests.support.replies.output import FRAGMENTS, run_reply
 
 CONTROLS = ["<|im_end|>", "<|im_start|>", "<|endoftext|>", "<tool_response>", "</tool_response>"]
@@ -39,11 +39,11 @@ def source(request):
 
 @pytest.fixture(scope="module")
 def renderer(text, source):
-    return make_builder(text, source)
+    return make_renderer(text, source)
 
 
 def test_template_mode_is_the_vendors_rendering(text, source):
-    renderer = make_builder(text, source, reasoning_history="template")
+    renderer = make_renderer(text, source, reasoning_history="template")
     vendor = text.tokenizer.apply_chat_template(HISTORY, tools=TOOLS, chat_template=source, add_generation_prompt=True)
     assert build(renderer, HISTORY, tools=TOOLS).tokens.tolist() == vendor["input_ids"]
     assert not renderer.append_only
@@ -62,7 +62,7 @@ def test_keep_makes_each_prompt_a_prefix_of_the_next(renderer, text, source, thi
     assert renderer.append_only
 
 
-def test_the_marks_are_the_ends_of_the_tools_the_system_text_and_the_history(renderer):
+def test_a_prompt_knows_the_ends_of_the_tools_the_system_text_and_the_history(renderer):
     prompt = build(renderer, HISTORY, tools=TOOLS)
     rest = [renderer.tokenizer.decode(prompt.tokens[mark:]) for mark in (*prompt.prefixes, prompt.generation_start)]
     assert [text[:3] for text in rest[:2]] == ["Rul", "One"]
@@ -81,7 +81,7 @@ def test_the_marks_are_the_ends_of_the_tools_the_system_text_and_the_history(ren
     ],
 )
 def test_any_order_of_roles_renders_in_place(renderer, text, messages):
-    for each in (renderer, make_builder(text, STRICT)):
+    for each in (renderer, make_renderer(text, STRICT)):
         rendered = render(each, messages)
         places = [rendered.index(message["content"]) for message in messages]
         assert places == sorted(places)
@@ -163,13 +163,13 @@ def test_claude_codes_changing_parts_stay_out_of_the_preamble(renderer):
 
 
 def test_an_unknown_effort_becomes_the_nearest_known_one(text):
-    renderer = make_builder(text, EFFORT)
+    renderer = make_renderer(text, EFFORT)
     levels = [render(renderer, [user("x")], reasoning_effort=effort) for effort in ("minimal", "high", "max", "odd")]
     assert levels == ["[low]x", "[high]x", "[high]x", "[low]x"]
 
 
 def test_the_server_default_applies_only_when_the_request_is_silent(text, source):
-    renderer = make_builder(text, source, default_thinking="off")
+    renderer = make_renderer(text, source, default_thinking="off")
     assert not build(renderer, [user("x")]).in_reasoning
     assert build(renderer, [user("x")], reasoning_effort="low").in_reasoning
 

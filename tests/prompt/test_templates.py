@@ -9,7 +9,7 @@ from qmlxd.api.anthropic.messages import Messages
 from qmlxd.core.formats.output_format import LibraryParser
 from qmlxd.engine.loading.tokenizer import load_tokenizer_bundle
 from tests.support import TOOLS, system, user
-from tests.support.prompts.rendering import EFFORT_IN_THE_SYSTEM_TURN, HISTORY, make_builder, render
+from tests.support.prompts.rendering import EFFORT_IN_THE_SYSTEM_TURN, HISTORY, make_renderer, render
 from tools import scripted_model
 
 PLAIN_TURNS = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
@@ -42,7 +42,7 @@ def text(model):
 
 @pytest.mark.parametrize("tools", [TOOLS, []])
 def test_a_template_that_needs_its_tools_defined_is_served(text, tools):
-    rendered = render(make_builder(text, NEEDS_TOOLS), HISTORY, tools=tools)
+    rendered = render(make_renderer(text, NEEDS_TOOLS), HISTORY, tools=tools)
     assert 'CALL {"name": "read", "arguments": {"path": "x"}}' in rendered
     assert "<|im_start|>system\nRules.<|im_end|>" in rendered
     assert ("read a file" in rendered) == bool(tools)
@@ -62,7 +62,7 @@ def test_calls_that_a_template_drops_are_written_as_the_model_writes_them(text, 
         return parse(call.removeprefix("<tool_call>").removesuffix("</tool_call>"), tools)
 
     output_format = replace(text.output_format, library_parser=parse and LibraryParser("", "", parse_marked))
-    renderer = make_builder(text._replace(output_format=output_format), source)
+    renderer = make_renderer(text._replace(output_format=output_format), source)
     rendered = render(renderer, HISTORY, tools=[] if source is DROPS_CALLS_WITHOUT_TOOLS else TOOLS)
     role = "user" if source is DROPS_RESULTS_TOO else "tool"
     assert f"<|im_start|>assistant\n{written}<|im_end|>\n<|im_start|>{role}\nX<|im_end|>" in rendered
@@ -70,7 +70,7 @@ def test_calls_that_a_template_drops_are_written_as_the_model_writes_them(text, 
 
 @pytest.mark.parametrize(("source", "append_only"), [(MOVES_TOOLS, False), (MOVES_SYSTEM, False), (DROPS_CALLS, True)])
 def test_a_template_that_moves_the_preamble_to_the_last_turn_is_not_append_only(text, source, append_only):
-    renderer = make_builder(text, source)
+    renderer = make_renderer(text, source)
     first, second = (render(renderer, HISTORY[:n], tools=TOOLS) for n in (2, 6))
     assert renderer.append_only == second.startswith(first) == append_only
 
@@ -78,7 +78,7 @@ def test_a_template_that_moves_the_preamble_to_the_last_turn_is_not_append_only(
 @pytest.mark.parametrize("default", ["medium", "high"])
 @pytest.mark.parametrize("effort", [None, "none", "low", "medium", "high"])
 def test_a_late_system_message_is_a_system_turn_at_every_effort(text, default, effort):
-    renderer = make_builder(text, EFFORT_IN_THE_SYSTEM_TURN.replace("DEFAULT", repr(default)))
+    renderer = make_renderer(text, EFFORT_IN_THE_SYSTEM_TURN.replace("DEFAULT", repr(default)))
     rendered = render(renderer, [*HISTORY, system("A late note.")], reasoning_effort=effort)
     assert "Two<|im_end|>\n<|im_start|>system\nA late note.<|im_end|>\n" in rendered
     assert rendered.count("Effort: ") == ((effort or default) in ("low", "high"))
@@ -95,7 +95,7 @@ LATER = {"name": "later", "description": "About later", "input_schema": {}}
     ],
 )
 def test_a_tool_that_a_system_message_adds_is_rendered_there(text, tools, added):
-    renderer = make_builder(text, scripted_model.TEMPLATE.read_text())
+    renderer = make_renderer(text, scripted_model.TEMPLATE.read_text())
     messages = [user("Go"), system([{"type": "tool_addition", "tool": added}])]
     head, _, late = render(renderer, messages, adapter=Messages, tools=tools).partition("Go<|im_end|>\n")
     assert "later" not in head

@@ -21,7 +21,7 @@ EFFORT_IN_THE_SYSTEM_TURN = """{%- set effort = reasoning_effort | default(DEFAU
 """ + scripted_model.TEMPLATE.read_text()
 
 
-def make_builder(text, source, **options):
+def make_renderer(text, source, **options):
     template = Template(partial(text.tokenizer.apply_chat_template, chat_template=source), source, text.output_format)
     return PromptRenderer(
         Tokenizer(text.tokenizer, text.output_format), template, text.output_format, Settings(**options)
