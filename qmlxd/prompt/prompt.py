@@ -106,12 +106,10 @@ def message_spans(text: str, messages: list[Message], as_shown: Callable[[str], 
 
 def _is_within_markup(text: str, start: int, length: int) -> bool:
     """Whether a match lies inside a longer word or tag, as `hi` does in the template's own `<think>`."""
+    if length >= _MAX_TAG_CHARACTERS:
+        return False
     end = start + length
-    nearby = (
-        _WORD_OR_TAG.finditer(text, max(start - _MAX_TAG_CHARACTERS, 0), end + _MAX_TAG_CHARACTERS)
-        if length < _MAX_TAG_CHARACTERS
-        else ()
-    )
+    nearby = _WORD_OR_TAG.finditer(text, max(start - _MAX_TAG_CHARACTERS, 0), end + _MAX_TAG_CHARACTERS)
     return any(found.start() <= start and end <= found.end() and len(found[0]) > length for found in nearby)
 
 

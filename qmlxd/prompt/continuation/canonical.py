@@ -123,9 +123,9 @@ def _is_default(value: Any, schemas: list[Any], root: Json) -> bool:
 
 def _are_equal(one: Any, other: Any) -> bool:
     """Compare two JSON values. Python alone would take true for 1."""
-    return bool(one == other) and digest(_without_default_members(one, [], {})) == digest(
-        _without_default_members(other, [], {})
-    )
+    if one != other:
+        return False
+    return digest(_without_default_members(one, [], {})) == digest(_without_default_members(other, [], {}))
 
 
 def _subschemas(schemas: list[Any], root: Json) -> list[Json]:

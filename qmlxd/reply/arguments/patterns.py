@@ -5,7 +5,6 @@ A pattern that is malformed or huge is ignored, and so are all of a call's patte
 
 import math
 import time
-from contextlib import suppress
 
 import regex
 
@@ -16,24 +15,30 @@ _REPEAT = regex.compile(r"(\)?)(?:\+|\{([0-9]+))")
 _VERBOSE_FLAG = regex.compile(r"\(\?[\w-]*x")  # its white space could hide a repeat
 
 
+class _UnusablePatternError(Exception):
+    """A pattern is malformed, or too large to compile."""
+
+
 class Patterns:
     """Compiles and runs the patterns of one schema, which share one budget."""
 
     def __init__(self) -> None:
         self._seconds_left = _MAX_SECONDS
         self._compiled: dict[str, list[regex.Pattern[str]]] = {}
+        self._ignored: set[str] = set()
 
     def search(self, pattern: str, text: str) -> bool | None:
         """Whether the pattern is found in the text. None if it is malformed or too costly to tell."""
-        is_ignored = self._compiled.get(pattern) == []
-        if is_ignored or self._seconds_left <= 0:
+        if pattern in self._ignored or self._seconds_left <= 0:
             return None
         started = time.thread_time()
         try:
             if pattern not in self._compiled:
                 self._compiled[pattern] = _compile(pattern)
-            variants = self._compiled[pattern]
-            return any(each.search(text, timeout=self._seconds_left) for each in variants) if variants else None
+            return any(each.search(text, timeout=self._seconds_left) for each in self._compiled[pattern])
+        except _UnusablePatternError:
+            self._ignored.add(pattern)
+            return None
         except (TimeoutError, MemoryError):
             return None
         finally:
@@ -41,12 +46,13 @@ class Patterns:
 
 
 def _compile(pattern: str) -> list[regex.Pattern[str]]:
-    """Compile a pattern for ASCII's character classes and for Unicode's, since validators differ. Or for neither."""
+    """Compile a pattern for ASCII's character classes and for Unicode's, since validators differ."""
     if len(pattern) > _MAX_LENGTH or _VERBOSE_FLAG.search(pattern) or _unrolled_length(pattern) > _MAX_UNROLLED_LENGTH:
-        return []
-    with suppress(Exception):  # a malformed pattern raises errors of many kinds
+        raise _UnusablePatternError
+    try:
         return [regex.compile(pattern, flags, cache_pattern=False) for flags in (regex.ASCII, regex.UNICODE)]
-    return []
+    except Exception as error:  # a malformed pattern raises errors of many kinds
+        raise _UnusablePatternError from error
 
 
 def _unrolled_length(pattern: str) -> int:

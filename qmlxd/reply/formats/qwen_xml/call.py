@@ -130,6 +130,9 @@ class Qwen3XmlCallReader(CallReader):
         match self._state:
             case CallState.BEFORE_PARAMETER:
                 self._before_parameter(lexeme)
+            case CallState.VALUE if lexeme.kind in lexer.REPLY_ENDS:
+                self._value.break_off(lexeme.text[:-1])
+                self._cut_short(lexeme)
             case CallState.VALUE if self._is_strict:
                 self._in_strict_value(lexeme)
             case CallState.VALUE:
@@ -286,9 +289,6 @@ class Qwen3XmlCallReader(CallReader):
             # A well-formed call has a newline of its own before the closing tag, even after an empty value.
             self._row = [replace(lexeme, starts_line=lexeme.starts_line and not self._value.is_empty)]
             self._state = CallState.CLOSERS
-        elif lexeme.kind in lexer.REPLY_ENDS:
-            self._value.break_off(lexeme.text[:-1])
-            self._cut_short(lexeme)
         elif self._ends_value_by_itself(lexeme):
             self._end_value([lexeme])
         else:
@@ -298,9 +298,6 @@ class Qwen3XmlCallReader(CallReader):
         """Read a value as its grammar does, so that no text of it becomes a parameter that the grammar never saw."""
         if lexeme.kind is LexemeKind.PARAMETER_END and lexeme.form is Form.WELL_FORMED and lexeme.starts_line:
             self._end_value([lexeme])
-        elif lexeme.kind in lexer.REPLY_ENDS:
-            self._value.break_off(lexeme.text[:-1])
-            self._cut_short(lexeme)
         else:
             self._keep_as_text([lexeme])
 
