@@ -101,7 +101,8 @@ def test_ministral_is_asked_to_think_after_a_clients_system_text():
             assert f"Rules.\n\n{instruction}[/SYSTEM_PROMPT]" in case.text(messages, **way)
             assert case.text(GO, **way).count(instruction) == 1
         assert not any(instruction in case.text(messages, **way) for way in [{}, *WAYS_OFF])
-        styles = [case.prompt(messages, enable_thinking=on).source.bound_template.sample(True) for on in (True, False)]
+        prompts = [case.prompt(messages, enable_thinking=on) for on in (True, False)]
+        styles = [prompt.source.bound_template.fingerprint(has_system=True) for prompt in prompts]
         assert styles[0].style != styles[1].style
 
 
