@@ -96,7 +96,6 @@ class _Daemon:
         self, settings: Settings, launchd: bool, log_notices: Callable[[], None], cluster: Cluster | None, tasks: Tasks
     ) -> None:
         self._settings = settings
-        self._launchd = launchd
         self._log_notices = log_notices
         self._cluster = cluster
         self._tasks = tasks
@@ -308,7 +307,7 @@ class _Daemon:
         )
 
     def _fetch_published_mtp(self, model: str, folder: Path) -> None:
-        """Download the model's head if it has none. A start that needs nothing else from the hub hardly waits."""
+        """Download the model's MTP module if it has none. A start that needs nothing else from the hub hardly waits."""
         mtp_name = missing_mtp(model, folder)
         if not mtp_name:
             return

@@ -18,7 +18,7 @@ _LARGE_PIXELS = 2**24
 
 
 class RequestPreparer:
-    """It runs on the event loop, and hands all slow work to bounded pools of threads."""
+    """Prepares requests on bounded pools of threads. Its own methods run on the event loop."""
 
     def __init__(self, documents: DocumentProcessor) -> None:
         self._documents = documents

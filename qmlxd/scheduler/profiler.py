@@ -127,7 +127,7 @@ class _ProbeTimer:
                 seconds = self._engine.time_attention(probe.num_tokens)
             case "mtp":
                 seconds = self._engine.time_mtp()
-        self._give_way()
+        self._raise_if_interrupted()
         return seconds
 
     def _time_plain_step(self) -> float:
@@ -153,9 +153,9 @@ class _ProbeTimer:
 
     def _sample(self, feed: bool) -> None:
         self._cache.sample(TokenConstraint(), feed)
-        self._give_way()
+        self._raise_if_interrupted()
 
-    def _give_way(self) -> None:
+    def _raise_if_interrupted(self) -> None:
         if self._should_stop():
             raise _InterruptedError
 

@@ -269,7 +269,7 @@ class RunningJob:
         self.cache.place_images([image.span for image in job.images])
         self._decoder = None
         num_reused = job.progress.record_restore(hit.position, hit.source)
-        ctx.collector.advanced(job.progress, reused=num_reused)
+        ctx.collector.record_prompt_tokens(job.progress, reused=num_reused)
         if job.resume.first_position is None:
             job.resume.first_position = hit.position
             if self._has_checkpoints:
@@ -321,7 +321,7 @@ class RunningJob:
         short_chunk = min(SHORT_CHUNK, self._ctx.model_info.plan.budget(start).chunk)
         self._ctx.chunk_timer.record(seconds, end - start, short_chunk)
         num_computed = self.job.progress.record_prefill(start, end, seconds)
-        self._ctx.collector.advanced(self.job.progress, computed=num_computed)
+        self._ctx.collector.record_prompt_tokens(self.job.progress, computed=num_computed)
 
     def _chunk_end(self, max_chunk: int) -> int:
         """Choose where the next chunk ends: at the latest, at a checkpoint position or where an image starts."""

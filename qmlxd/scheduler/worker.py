@@ -92,7 +92,7 @@ class Worker:
         if is_idle:
             wait([dropped], _MAX_DROP_WAIT_SECONDS)
 
-    def follow_sidecar(self) -> None:
+    def apply_loan(self) -> None:
         """Have an idle worker leave the sidecar the memory that it has borrowed. A busy one does at its next step."""
         with self._changed:
             if not self._queue:
@@ -232,7 +232,7 @@ class Worker:
     def _update_read_ahead(self) -> None:
         running = self._scheduler.running
         is_disk_free = not any(run.phase is Phase.RESTORE for run in running)
-        self._read_ahead.follow([run.job for run in running] if is_disk_free else [])
+        self._read_ahead.set_running([run.job for run in running] if is_disk_free else [])
 
     def _cancel_transfers(self) -> None:
         """After a fault of the device, end the restores and saves that it has cut short."""

@@ -388,7 +388,7 @@ class Store:
 
     def overdue(self, reason: str) -> None:
         with self._changing():
-            self._planner.report(reason)
+            self._planner.set_error(reason)
 
     def wait_for_restores(self, seconds: float) -> None:
         """Leave the disk to restores, unless a save is waiting for the writer: it would be skipped."""

@@ -62,7 +62,7 @@ class Found(NamedTuple):
     """The result of matching a prompt against the tree."""
 
     position: int  # how many tokens the deepest checkpoint holds
-    known: int  # how many the tree holds, with or without a state
+    num_matched: int  # how many the tree holds, with or without a state
 
 
 class Divergence(NamedTuple):

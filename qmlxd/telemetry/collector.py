@@ -109,7 +109,7 @@ class StatsCollector:
         if request.not_kept:
             log.info("the prompt is rendered as sent", id=request.id, why=request.not_kept)
 
-    def advanced(self, request: Progress, reused: int = 0, computed: int = 0) -> None:
+    def record_prompt_tokens(self, request: Progress, reused: int = 0, computed: int = 0) -> None:
         """Add prompt tokens that have just been restored or computed to the chart."""
         if request.is_benchmark:
             return

@@ -13,7 +13,7 @@ from tests.support import TAIL, prose, user
     [
         "qmlxd.engine.engine.MlxEngine.empty",
         "qmlxd.engine.engine.MlxEngine.place_images",
-        "qmlxd.telemetry.collector.StatsCollector.advanced",
+        "qmlxd.telemetry.collector.StatsCollector.record_prompt_tokens",
         "qmlxd.scheduler.run.CheckpointSaver",
     ],
 )

@@ -69,7 +69,7 @@ def test_a_loan_frees_an_idle_conversations_cache_only_if_it_must(local):
     most = plan.working_set - plan.least_bytes([0])
     assert not spare.borrow(most + 1, device_working_set=0)
     assert spare.borrow(most, device_working_set=0)
-    worker.follow_sidecar()
+    worker.apply_loan()
     wait_until(lambda: local.served_model.engine._plan.neighbour_bytes == most)
     assert worker._pool
 
@@ -78,7 +78,7 @@ def test_a_loan_frees_an_idle_conversations_cache_only_if_it_must(local):
     use.active_bytes = plan.least_bytes([0])  # as after a long conversation
     engine.memory = lambda: use
     assert spare.borrow(most - 1, device_working_set=0)
-    worker.follow_sidecar()
+    worker.apply_loan()
     wait_until(lambda: not worker._pool)
 
 

@@ -35,7 +35,7 @@ def test_a_lookup_finds_the_longest_saved_prefix(saved, wanted):
     found = cache.store.match_prefix(cache.lease("reader"), wanted)
     prefixes = {tuple(tokens[:n]) for tokens in saved for n in range(len(tokens) + 1)} | {()}
     states = [len(t) for t in saved if len(t) < len(wanted) and tuple(t) == tuple(wanted[: len(t)])]
-    assert found.known == max(n for n in range(len(wanted) + 1) if tuple(wanted[:n]) in prefixes)
+    assert found.num_matched == max(n for n in range(len(wanted) + 1) if tuple(wanted[:n]) in prefixes)
     assert found.position == max(states, default=0)
     stored = sum(len(each.tokens) for each in cache.index.tree.records() if isinstance(each, Segment))
     assert stored == len(prefixes) - 1  # each token is written once

@@ -19,7 +19,7 @@ from qmlxd.util.heartbeat import WorkerHeartbeat
 
 log = structlog.get_logger()
 
-_MIN_DISK_BYTES_PER_SECOND = 20e6  # bytes a second
+_MIN_DISK_BYTES_PER_SECOND = 20e6
 _COMPILE_SECONDS = 10  # of kernels, at a load
 _IMPORT_SECONDS = 30  # of MLX and transformers, which the first model to be opened pays for
 

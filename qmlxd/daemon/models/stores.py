@@ -14,7 +14,7 @@ import xxhash
 
 from qmlxd.daemon.models.served_model import ServedModel
 from qmlxd.daemon.tasks import Task, Tasks
-from qmlxd.engine.kv import fingerprint as probe
+from qmlxd.engine.kv.fingerprint import agree
 from qmlxd.engine.protocol import ModelInfo, NumericsProbe
 from qmlxd.settings.settings import Settings
 from qmlxd.store.admin import listing
@@ -179,7 +179,7 @@ class Stores:
         """Return the first existing tree for the fingerprints in `weights`, or a new one for the first of them."""
 
         def agrees(earlier: NumericsProbe) -> bool:
-            return numerics is None or probe.agree(earlier, numerics, model_info.dtype)
+            return numerics is None or agree(earlier, numerics, model_info.dtype)
 
         def tree_of(fingerprint: str) -> Path:
             identity = f"{FORMAT} {fingerprint} {model_info.dtype} {settings.kv_precision} {model_info.split}".rstrip()

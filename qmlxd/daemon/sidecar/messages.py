@@ -15,7 +15,7 @@ HEARTBEAT_SECONDS = 1
 
 
 class LoadModel(NamedTuple):
-    """It is answered by `Loaded`. Requests for the model may follow at once."""
+    """Asks for a load, and is answered by `Loaded`. Requests for the model may follow at once."""
 
     key: int  # new for each load
     folder: Path
@@ -40,7 +40,7 @@ Work = Generate | CountTokens | PoolingRequest | None  # None only waits for the
 
 
 class Serve(NamedTuple):
-    """It gets one `Answer`. If that is `Queued`, `Events` follow until the reply ends."""
+    """Asks for a request's work, and gets one `Answer`. After a `Queued`, `Events` follow until the reply ends."""
 
     id: str
     key: int

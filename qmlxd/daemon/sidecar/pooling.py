@@ -23,7 +23,10 @@ _NUM_FIRST_STEPS = 4  # in which a short request is done
 
 
 class PoolingRunner:
-    """Long requests queue for each step, so a short one shares the thread with one of them, however many are open."""
+    """Serves one pooling model's requests.
+
+    Long requests queue for each step, so a short one shares the thread with one of them, however many are open.
+    """
 
     _model: "PoolingModel"
 

@@ -18,7 +18,10 @@ _IMPORT_SECONDS = 10  # for which loading a native library may hold the child's 
 
 
 class SidecarProcess:
-    """Messages may be sent before it has started. It is always ended by SIGKILL, since it has nothing to save."""
+    """The daemon's handle on the child.
+
+    Messages may be sent before it has started. It is always ended by SIGKILL, since it has nothing to save.
+    """
 
     def __init__(self, receive: Callable[[ToDaemon], None], stall_seconds: float) -> None:
         self.pid: int | None = None

@@ -29,7 +29,7 @@ from qmlxd.util.threads import SingleThreadExecutor
 
 
 class ResidentRunner:
-    """It runs on the child's event loop, and its worker on a thread of its own."""
+    """Serves one resident model's requests on the child's event loop. Its worker has a thread of its own."""
 
     def __init__(self, served_model: ServedModel, worker: Worker, thread: SingleThreadExecutor, tasks: Tasks) -> None:
         self._served_model = served_model

@@ -25,7 +25,7 @@ class Footprint(NamedTuple):
 
 @dataclass(eq=False)
 class SmallModel:
-    """It belongs to the event loop. Any thread may read it."""
+    """One small model's size and load state. Only the event loop changes it, and any thread may read it."""
 
     source: ModelSource
     footprint: Footprint | None = None  # as it was last measured

@@ -34,7 +34,10 @@ _POLL_SECONDS = 0.05
 
 
 class Supervisor:
-    """Any thread may read `models`, `process` and `active_bytes`, and call `fits`."""
+    """Loads and unloads the small models, and owns their process.
+
+    Any thread may read `models`, `process` and `active_bytes`, and call `fits`.
+    """
 
     def __init__(
         self,
@@ -59,7 +62,7 @@ class Supervisor:
         self._on_reply = on_reply
         self._on_drop = on_drop
         self._spare_memory = loader.spare_memory
-        self._spare_memory.reclaim = partial(asyncio.get_running_loop().call_soon_threadsafe, self._give_way)
+        self._spare_memory.reclaim = partial(asyncio.get_running_loop().call_soon_threadsafe, self._return_memory)
         self._keys = itertools.count(1)
         metrics.sidecar_bytes.set_function(lambda: self.planned_bytes)
         metrics.sidecar_models.set_function(lambda: sum(model.state == "loaded" for model in self.models.values()))
@@ -151,7 +154,7 @@ class Supervisor:
             if idle := [other for other in self._in_memory if not other.num_open]:
                 self._unload(min(idle, key=lambda other: other.last_used))
         if (loaded := self._loader.loaded) and loaded.worker:
-            loaded.worker.follow_sidecar()
+            loaded.worker.apply_loan()
         source = model.source
         assert source.folder and source.task
         model.state = "loading"
@@ -220,7 +223,7 @@ class Supervisor:
         message = f"the process that runs the small models {ending}; the next request starts a new one"
         self._drop_all(RequestError(message, status=500, code="sidecar_failed"))
 
-    def _give_way(self) -> None:
+    def _return_memory(self) -> None:
         if self.process:
             log.info("the small models give their memory to the large one")
             message = "the small models no longer fit in memory beside the large model and its running conversations"

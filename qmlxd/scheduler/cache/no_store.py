@@ -36,7 +36,7 @@ class _NoStore:
         return LeaseId(0)
 
     def match_prefix(self, lease: LeaseId, tokens: Tokens) -> Found:
-        return Found(position=0, known=0)
+        return Found(position=0, num_matched=0)
 
     def resume(self, lease: LeaseId) -> None: ...
 

@@ -30,7 +30,7 @@ class ReadAhead:
         self._is_closed = False
         threading.Thread(target=self._serve, name="read-ahead", daemon=True).start()
 
-    def follow(self, running: list[Job]) -> None:
+    def set_running(self, running: list[Job]) -> None:
         """Record the running jobs, or none while a restore wants the disk. Only the worker's thread may call this."""
         if running == self._running:
             return

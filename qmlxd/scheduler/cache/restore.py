@@ -47,7 +47,7 @@ def start_from_scratch(job: Job, ctx: WorkerContext, cache: CacheHandle) -> Pref
     cache.clear()
     hit = PrefixHit(cache, rejected=True)
     with best_effort("look for a checkpoint", job):
-        hit.num_matched = ctx.store.match_prefix(job.lease, job.cache_key).known
+        hit.num_matched = ctx.store.match_prefix(job.lease, job.cache_key).num_matched
         ctx.store.resume(job.lease)
     return hit
 
@@ -69,8 +69,8 @@ def _fill(hit: PrefixHit, job: Job, ctx: WorkerContext, resident: ResidentEntry)
         hit.source = "memory"
         return _keep_common_prefix(job, ctx, resident)
     found = ctx.store.match_prefix(job.lease, job.cache_key)
-    hit.num_matched = found.known
-    can_be_saved = resident.cache.num_dequantized <= found.known  # dequantised KV is never stored again
+    hit.num_matched = found.num_matched
+    can_be_saved = resident.cache.num_dequantized <= found.num_matched  # dequantised KV is never stored again
     if resident.is_prefix_of(job.cache_key) and resident.cache.position >= found.position and can_be_saved:
         hit.source = "memory"
         return True
@@ -86,5 +86,5 @@ def _fill(hit: PrefixHit, job: Job, ctx: WorkerContext, resident: ResidentEntry)
             break
         yield no_wait  # the pool gives the new buffers their share of the memory
         found = ctx.store.match_prefix(job.lease, job.cache_key)  # a shorter one, now that the damage is set aside
-        hit.num_matched = found.known
+        hit.num_matched = found.num_matched
     return False

@@ -288,9 +288,9 @@ def _destinations(rows: list[_Row], rows_start: int, segment: RecordMeta, end: i
     if not unused_tokens:
         return wanted
     scratch = np.empty(unused_tokens * sum(row.token_bytes for row in rows), np.uint8).data
-    places = []
-    for key_in_parent, row in zip(wanted, rows, strict=True):
+    buffers = []
+    for buffer, row in zip(wanted, rows, strict=True):
         size = unused_tokens * row.token_bytes
-        places += [key_in_parent, scratch[:size]]
+        buffers += [buffer, scratch[:size]]
         scratch = scratch[size:]
-    return places
+    return buffers

@@ -21,7 +21,7 @@ class Tier(IntEnum):
     IDLE = 2  # states of conversations that are overdue
     EXTRA = 3  # states that a live conversation can lose at a small cost
     LIVE = 4  # a live conversation's next-turn checkpoint
-    SHARED = 5  # a prefix of several conversations, while anything hangs below it
+    SHARED = 5  # a prefix of several conversations, while it has descendants
     PINNED = 6  # where the next turn of a pinned session starts
 
 

@@ -9,7 +9,7 @@ goes. `quota.py` takes the first row below, and the rest are the `Tier`s:
     4. IDLE: the states of idle conversations.
     5. EXTRA: states that a live conversation can lose cheaply.
     6. LIVE: live conversations' next-turn checkpoints.
-    7. SHARED: prefixes of several conversations, while anything hangs below them.
+    7. SHARED: prefixes of several conversations, while they have descendants.
     8. PINNED: the next-turn checkpoints of pinned sessions; first those of models that are not configured.
 
 In rows 3 and 4, the state that saves the least recompute per byte goes first, discounted by how long it has gone
@@ -229,8 +229,8 @@ class Evictor:
         nothing_is_idle = top is None or top.priority.tier > Tier.IDLE
         if nothing_is_idle and max_tier > Tier.IDLE:
             victims += self._live_victims()
-        victims = [next_victim for next_victim in victims if next_victim.priority.tier <= max_tier]
-        return min(victims, key=lambda next_victim: (next_victim.priority, -next_victim.record.meta.end), default=None)
+        victims = [victim for victim in victims if victim.priority.tier <= max_tier]
+        return min(victims, key=lambda victim: (victim.priority, -victim.record.meta.end), default=None)
 
     def _update_pins(self, conversation: Conversation) -> None:
         if conversation.key.session in self.pinned_sessions:

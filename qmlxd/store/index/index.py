@@ -87,7 +87,7 @@ class Index:
         """Add a record without writing it, as for one that a scan has found."""
         self.tree.add(record)
         if isinstance(record, Segment):
-            self.turn_indexes.record_added(record)
+            self.turn_indexes.add_segment(record)
 
     def remove(self, record: Record) -> list[Record]:
         """Remove a record and all that needs it, and queue the deletion of their files."""
@@ -95,7 +95,7 @@ class Index:
         for each in removed:
             self.suspects.pop(each.meta.id, None)
             self.write_queue.delete(each)
-        self.turn_indexes.record_cut([each for each in removed if isinstance(each, Segment)])
+        self.turn_indexes.drop_lost_turns([each for each in removed if isinstance(each, Segment)])
         return removed
 
     def remove_all(self, records: Iterable[Record]) -> None:
@@ -112,7 +112,7 @@ class Index:
             record.tokens = record.tokens[: end - record.meta.start].copy()
         record.meta = replace(record.meta, end=end, session=session)
         if isinstance(record, Segment):
-            self.turn_indexes.record_cut([record])
+            self.turn_indexes.drop_lost_turns([record])
 
     def quarantine(self, record: Record, reason: str) -> None:
         """Keep a damaged record's file for inspection, and remove all that needs it."""
@@ -153,12 +153,12 @@ class Index:
 
         Those are the referenced and the pinned records, the KV above them, and the shared prefixes on the way.
         """
-        pinned = {record: max(record.refs) for record in self.referenced if not record.gone}
+        protected = {record: max(record.refs) for record in self.referenced if not record.gone}
         if max_tier < Tier.PINNED:
-            pinned |= {state: state.position for state in self.evictor.protected_states()}
-        states = {record for record in pinned if isinstance(record, StateSnapshot)}
+            protected |= {state: state.position for state in self.evictor.protected_states()}
+        states = {record for record in protected if isinstance(record, StateSnapshot)}
         size = 0
-        for segment, end in _needed_by(pinned).items():
+        for segment, end in _needed_by(protected).items():
             states.update(state for state in segment.states.values() if state.shared and state.position <= end)
             size += segment.size
             if end <= max_cut_position(segment):  # the rest of it can be cut off
@@ -172,10 +172,10 @@ class Index:
         return {record.meta.file_name: record for record in self.tree.records()}
 
 
-def _needed_by(pinned: dict[Record, int]) -> dict[Segment, int]:
+def _needed_by(protected: dict[Record, int]) -> dict[Segment, int]:
     """Return the segments on the paths to these records, with the position up to which each is needed."""
     ends: dict[Segment, int] = {}
-    for record, position in pinned.items():
+    for record, position in protected.items():
         lowest = record if isinstance(record, Segment) else record.parent
         for segment, end in lowest.path_up(position):
             ends[segment] = max(end, ends.get(segment, 0))

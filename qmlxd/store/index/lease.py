@@ -260,7 +260,7 @@ class Lease:
     def _missing_kv(self, start: int, tokens: Tokens, kind: StateKind | None) -> list[Missing]:
         """Split the tokens from `start` on into the segments to add."""
         end = len(tokens)
-        # Every chat opens with the same few tokens, and should not hang on a large record for their sake.
+        # Every chat opens with the same few tokens, and should not depend on a large record for their sake.
         if start == 0 and end > 2 * _OPENING_TOKENS:
             cuts = [0, *range(_OPENING_TOKENS, end, SEGMENT_TOKENS), end]
         else:

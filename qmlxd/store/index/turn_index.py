@@ -77,10 +77,10 @@ class TurnIndexes:
             if meta.is_turn_index_of(session, name):
                 self._delete(name, session)
 
-    def record_added(self, segment: Segment) -> None:
+    def add_segment(self, segment: Segment) -> None:
         self._segments[segment.meta.id] = segment
 
-    def record_cut(self, segments: list[Segment]) -> None:
+    def drop_lost_turns(self, segments: list[Segment]) -> None:
         """Drop the turns that pointed into these segments, which were removed or cut short."""
         names = {name for segment in segments for name in self._users.get(segment.meta.id, ())}
         for segment in segments:

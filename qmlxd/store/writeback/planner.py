@@ -110,9 +110,9 @@ class IOPlanner:
     def failed(self, op: DiskOp, reason: str) -> None:
         self._end(op)
         self.request_rescan()
-        self.report(reason)
+        self.set_error(reason)
 
-    def report(self, reason: str) -> None:
+    def set_error(self, reason: str) -> None:
         """Put the store in the failing state, with one warning until it recovers."""
         if not self.error:
             log.warning("cannot write to the cache; serving on, and retrying", error=reason)
@@ -157,7 +157,7 @@ class IOPlanner:
         self._written_that_day = self.written_today + written.size
         self._day = self._today()
         self._on_write(self._record.meta, written)
-        self._recover()
+        self._clear_error()
 
     def _reread(self, result: ops.Remade | ops.Damaged) -> None:
         record = self._record
@@ -181,9 +181,9 @@ class IOPlanner:
             self._needs_measure = False
             self._just_measured = True
         if not self._write_queue.has_records:
-            self._recover()
+            self._clear_error()
 
-    def _recover(self) -> None:
+    def _clear_error(self) -> None:
         if self.error:
             self.error = None
             log.info("the cache can be written again")
