@@ -237,7 +237,8 @@ class _Daemon:
         try:
             if await self._must_download(default):
                 await self._serve_the_others(others)
-            await run_in_thread(self._fetch_the_default, default)
+            model_folder = await run_in_thread(self._fetch_the_default, default)
+            await run_in_thread(self._announce_start, default.settings, model_folder)
             served_model = await registry.open(default)
         finally:
             await self._wait_for(others)
@@ -291,14 +292,18 @@ class _Daemon:
             else:
                 await self._loader.stores.reserve_by_name(source.settings)
 
-    def _fetch_the_default(self, default: ModelSource) -> None:
-        """Download the default model and its MTP module, if need be. The daemon downloads nothing else."""
+    def _fetch_the_default(self, default: ModelSource) -> Path:
+        """Download the default model and its MTP module, if need be, and return its folder. No other is downloaded."""
         settings = default.settings
         model_folder = default.folder or self._download.model(settings.model)
         if settings.mtp_model and settings.speculation == "auto":
             self._download.mtp_model(settings.mtp_model)
         elif settings.downloads_mtp:
             self._fetch_published_mtp(settings.model, model_folder)
+        return model_folder
+
+    def _announce_start(self, settings: Settings, model_folder: Path) -> None:
+        """Warn of an open port, and record the start for qmlxctl."""
         if not self._loopback and not settings.api_key:
             log.warning("listening beyond loopback with no API key: anyone on the network can use the model")
         is_a_path = model_folder == Path(settings.model)

@@ -41,6 +41,9 @@ class WorkerContext:
     chunk_timer: ChunkTimer = field(default_factory=ChunkTimer)
     diagnostics: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(1, "diagnostics"))
 
+    def saves_checkpoints(self, job: Job) -> bool:
+        return self.model_info.can_checkpoint and not job.progress.is_ephemeral
+
 
 @contextmanager
 def best_effort(work: str, job: Job) -> Iterator[None]:

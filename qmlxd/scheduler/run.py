@@ -98,13 +98,9 @@ class RunningJob:
         """Whether a checkpoint here could resume the job: it must hold a token, and leave one to compute."""
         return 0 < self.position < len(self.job.tokens)
 
-    @property
-    def _has_checkpoints(self) -> bool:
-        return self._ctx.model_info.can_checkpoint and not self.job.progress.is_ephemeral
-
     def followers(self, jobs: Iterable[Job]) -> set[Job]:
         """Find the jobs whose prompts begin with tokens that this run has yet to compute or to save."""
-        if self.phase in (Phase.DECODE, Phase.LEAVE) or not self._has_checkpoints:
+        if self.phase in (Phase.DECODE, Phase.LEAVE) or not self._ctx.saves_checkpoints(self.job):
             return set()
         return {job for job in jobs if self._num_unsaved_tokens_of(job) >= _MIN_SHARED_TOKENS}
 
@@ -272,7 +268,7 @@ class RunningJob:
         ctx.collector.record_prompt_tokens(job.progress, reused=num_reused)
         if job.resume.first_position is None:
             job.resume.first_position = hit.position
-            if self._has_checkpoints:
+            if ctx.saves_checkpoints(job):
                 with best_effort("explain a miss", job):
                     self._diagnosis = misses.start_diagnosis(job, hit, ctx)
         self.checkpoints = CheckpointSaver(job, ctx, hit)

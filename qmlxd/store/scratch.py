@@ -31,6 +31,12 @@ def remove_leftovers(cache: Folder) -> None:
             shutil.rmtree(path, ignore_errors=True)
 
 
+def empty_store(folder: Folder, options: StoreOptions) -> Store:
+    """Make a store in a folder that holds no tree yet, and that no later process will open."""
+    tree = folder.choose_tree(_ANY_ID, agrees=lambda probe: True)
+    return Store(TreeFolder(folder, tree, TreeInfo(FORMAT, "scratch", "", [])), options)
+
+
 class ScratchStore:
     """An empty store at `path`, whose owner runs its writer.
 
@@ -40,8 +46,7 @@ class ScratchStore:
     def __init__(self, cache: Folder, path: Path, options: StoreOptions) -> None:
         self._cache = cache
         self._folder = Folder(path)
-        tree = TreeFolder(self._folder, self._folder.choose_tree(_ANY_ID, bool), TreeInfo(FORMAT, "bench", "", []))
-        self.store = Store(tree, options)
+        self.store = empty_store(self._folder, options)
         self.store.load()
         cache.lent_bytes = self._written_bytes
 

@@ -1,6 +1,5 @@
 """Builds the report of `qmlxctl stats` and the page from the history. On the history's thread."""
 
-import time
 from collections import defaultdict
 from collections.abc import Iterable
 from datetime import date, datetime, timedelta
@@ -9,6 +8,7 @@ from qmlxd.core.errors import UserError
 from qmlxd.core.monitoring.progress import Progress
 from qmlxd.core.request import Json
 from qmlxd.telemetry.history import HistoryDB
+from qmlxd.telemetry.turns import unix_time
 
 METHOD = (
     "Time saved is each model's reused tokens at the speed of its own prefills of 256 tokens or more, "
@@ -70,10 +70,9 @@ def _sums(rows: list[Json]) -> Json:
 
 def _miss(request: Progress) -> Json:
     assert request.miss
-    arrived = time.time() - (time.monotonic() - request.arrived)
     return {
         "id": request.id,
-        "day": date.fromtimestamp(arrived).isoformat(),
+        "day": date.fromtimestamp(unix_time(request.arrived)).isoformat(),
         "session": request.session,
         "client": request.client,
         "cause": request.miss.cause,

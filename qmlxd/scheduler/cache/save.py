@@ -32,7 +32,7 @@ class CheckpointSaver:
         self._ctx = ctx
         self._store = ctx.store
         self._cache = hit.cache
-        self._enabled = ctx.model_info.can_checkpoint and not job.progress.is_ephemeral
+        self._enabled = ctx.saves_checkpoints(job)
         self._plan: placement.CheckpointPlan = {}
         self._max_cacheable = 0  # the longest prefix that the store could keep
         self._is_reply_recorded = False

@@ -19,10 +19,9 @@ from qmlxd.core.request import Json, Sampling
 from qmlxd.core.tokens import NO_TOKENS, TokenConstraint, Tokens
 from qmlxd.engine.protocol import Engine, ModelInfo, Sample
 from qmlxd.scheduler.cache.handle import CacheHandle
-from qmlxd.store.disk.folder import Folder, TreeInfo
-from qmlxd.store.disk.record import FORMAT
-from qmlxd.store.disk.scan import TreeFolder
+from qmlxd.store.disk.folder import Folder
 from qmlxd.store.meta import ConversationKey
+from qmlxd.store.scratch import empty_store
 from qmlxd.store.store import Store, StoreOptions
 from qmlxd.store.types import Restored, Saved
 
@@ -30,7 +29,7 @@ _SAVED_TOKENS = 256
 _LATER_TOKENS = 8
 _RESTORE_LOGPROBS = 20
 _WRITE_SECONDS = 20
-_ANY_ID = "0" * 16
+_CONVERSATION = ConversationKey("check", "0" * 16)
 
 _DRAFT_PROMPT_TOKENS = 16
 _DRAFT_REPLY_TOKENS = 48
@@ -58,10 +57,12 @@ def scratch_store(model_info: ModelInfo) -> Iterator[Store]:
     """Open a store in a temporary folder. This opens files, so keep it off the worker's thread."""
     if not model_info.can_checkpoint:
         raise UserError("this model is served without checkpoints, so there is no restore to check")
-    with tempfile.TemporaryDirectory() as scratch, closing(Folder(Path(scratch))) as folder:
-        tree = TreeFolder(folder, folder.choose_tree(_ANY_ID, bool), TreeInfo(FORMAT, "check", "", []))
-        with Store(tree, StoreOptions(model_info.sizes)).opened() as store:
-            yield store
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        closing(Folder(Path(scratch))) as folder,
+        empty_store(folder, StoreOptions(model_info.sizes)).opened() as store,
+    ):
+        yield store
 
 
 def check_restore(engine: Engine, store: Store) -> Json:
@@ -95,7 +96,7 @@ def check_restore(engine: Engine, store: Store) -> Json:
 
 def round_trip(store: Store, tokens: Tokens, cache: CacheHandle, into: CacheHandle) -> None:
     """Write a cache to disk, and read it back."""
-    lease = store.open_lease(ConversationKey("check", _ANY_ID))
+    lease = store.open_lease(_CONVERSATION)
     if store.save(lease, tokens, cache, "turn") is not Saved.OK or not store.flush(_WRITE_SECONDS):
         raise UserError("the checkpoint could not be saved: the disk is full, or the model's cache holds NaN")
     found = store.match_prefix(lease, tokens)
