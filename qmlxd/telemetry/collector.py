@@ -29,6 +29,7 @@ class Totals:
     reused: int = 0
     computed: int = 0
     generated: int = 0
+    decoded: int = 0  # all generated tokens but each reply's first, which is part of its prefill
     passes: int = 0
     prefill_seconds: float = 0
     decode_seconds: float = 0  # of the device: a pass counts once, however many jobs shared it
@@ -41,6 +42,7 @@ class Totals:
             reused=self.reused + request.reused,
             computed=self.computed + request.computed,
             generated=self.generated + request.generated,
+            decoded=self.decoded + max(request.generated - 1, 0),
             passes=self.passes + request.passes,
             prefill_seconds=self.prefill_seconds + request.prefill_seconds,
             decode_seconds=self.decode_seconds + request.decode_device_seconds,

@@ -143,7 +143,6 @@ def _request_status(request: Progress, time_left: TimeLeft) -> RequestStatus:
 
 
 def _totals_status(totals: Totals) -> TotalsStatus:
-    decoded = totals.generated - totals.requests  # each first token is part of its prefill
     return TotalsStatus(
         requests=totals.requests,
         reused_tokens=totals.reused,
@@ -151,7 +150,7 @@ def _totals_status(totals: Totals) -> TotalsStatus:
         generated_tokens=totals.generated,
         reuse=_ratio(totals.reused, totals.reused + totals.computed),
         prefill_tokens_per_second=_ratio(totals.computed, totals.prefill_seconds),
-        decode_tokens_per_second=_ratio(decoded, totals.decode_seconds),
+        decode_tokens_per_second=_ratio(totals.decoded, totals.decode_seconds),
         tokens_per_pass=_ratio(totals.generated, totals.passes),
     )
 

@@ -124,3 +124,17 @@ def test_a_shared_pass_counts_once_in_the_totals_and_whole_in_each_requests_spee
     assert [request.decode_seconds for request in requests] == pytest.approx([1] * 4)
     assert b'qmlx_decode_tokens_per_second_bucket{le="20.0"} 4.0' in collector.metrics.render()
     assert [row["gpu_share"] for row in reports.sessions(collector.snapshot(), {})] == [0.25] * 4
+
+
+def test_requests_that_generate_nothing_leave_the_decode_speed_as_it_is():
+    collector = StatsCollector(SimpleNamespace(submit=lambda write: None))
+    reply = Progress("reply", "a", 10, 5, max_tokens=3, position=10)
+    for _ in range(3):
+        reply.record_step(1, 0.025)
+    reply.record_end("length")
+    collector.record_end(reply)
+    for number in range(5):
+        cancelled = Progress(str(number), "a", 10, 5, max_tokens=3)
+        cancelled.record_end("cancelled")
+        collector.record_end(cancelled)
+    assert reports.activity(collector.snapshot()).totals.decode_tokens_per_second == 40
