@@ -52,7 +52,7 @@ class Adapter(ABC):
     def read(self, body: Json) -> None:
         """Validate the body, and set `request` and `stream`."""
 
-    def explained(self, error: RequestError) -> RequestError:
+    def explain_overflow(self, error: RequestError) -> RequestError:
         """Add to an overflow that the request's `truncation` is refused. Clients know the error by how it starts."""
         if not (self._asks_to_truncate and error.code == "context_length_exceeded"):
             return error
@@ -85,7 +85,7 @@ class Adapter(ABC):
         return {"error": {"message": error.message, "type": kind, "param": error.param, "code": error.code}}
 
 
-def read_body(body: Json, kind: type[Body], refused: dict[str, Unsupported]) -> Body:
+def validate_body(body: Json, kind: type[Body], refused: dict[str, Unsupported]) -> Body:
     """Validate a body as a protocol's own type. Refuse the fields that it cannot honour, and log the unknown ones."""
     refuse_unsupported(body, refused)
     wire = convert(body, kind)
@@ -110,8 +110,8 @@ def sse_event(data: Json, named: bool = False) -> bytes:
 
 def logprob_json(event: Logprob) -> Json:
     """Put a token's logprob, and its alternatives', in OpenAI's shape."""
-    num_top_logprobs = [_token_json(token, logprob) for token, logprob in event.top]
-    return _token_json(event.token, event.logprob) | {"top_logprobs": num_top_logprobs}
+    alternatives = [_token_json(token, logprob) for token, logprob in event.top]
+    return _token_json(event.token, event.logprob) | {"top_logprobs": alternatives}
 
 
 def _token_json(token: bytes, logprob: float) -> Json:

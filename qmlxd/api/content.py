@@ -119,20 +119,20 @@ class ContentPart(Struct):
 Content = str | list[ContentPart | str] | None
 
 
-def omitted(medium: str) -> str:
+def placeholder_for(medium: str) -> str:
     """Write the placeholder for a medium that the model cannot read."""
     return f"[{medium} omitted: this model reads only text]"
 
 
 def image_piece(given: Any) -> TextPiece:
     """Make an image's placeholder. `given` is its URL or data, or an object that holds that."""
-    placeholder = omitted("image")
+    placeholder = placeholder_for("image")
     return TextPiece(placeholder, images=(ImagePart(_data_in(given), 0, len(placeholder)),))
 
 
-def failed(result: TextPiece) -> TextPiece:
+def as_error(result: TextPiece) -> TextPiece:
     """Mark a tool's result as an error."""
-    return merged([TextPiece("[error]\n" if result.text else "[error]"), result])._replace(marked=result.marked)
+    return join_pieces([TextPiece("[error]\n" if result.text else "[error]"), result])._replace(marked=result.marked)
 
 
 def media_result(output: Json, place: str) -> TextPiece | None:
@@ -143,7 +143,7 @@ def media_result(output: Json, place: str) -> TextPiece | None:
     pieces = pieces_of(convert(as_parts(parts), list[ContentPart | str], place))
     if output.get("structuredContent"):
         pieces.append(TextPiece(jsontext.dumps(output["structuredContent"])))
-    return failed(merged(pieces)) if output.get("isError") else merged(pieces)
+    return as_error(join_pieces(pieces)) if output.get("isError") else join_pieces(pieces)
 
 
 def type_of(value: Any) -> str:
@@ -196,7 +196,7 @@ def _attachment_piece(attachment: Attachment) -> TextPiece:
 
 
 def _nested(content: Any) -> TextPiece:
-    return merged(pieces_of(convert(as_parts(content), list[ContentPart | str], "content")))
+    return join_pieces(pieces_of(convert(as_parts(content), list[ContentPart | str], "content")))
 
 
 def _framed(kind: str, body: TextPiece, **labels: Any) -> TextPiece:
@@ -226,14 +226,14 @@ def pieces_of(content: Content) -> list[TextPiece]:
 
 
 def text_of(content: Content) -> str:
-    return merged(pieces_of(content)).text
+    return join_pieces(pieces_of(content)).text
 
 
 def join(texts: list[str]) -> str:
-    return merged(list(map(TextPiece, texts))).text
+    return join_pieces(list(map(TextPiece, texts))).text
 
 
-def merged(pieces: list[TextPiece]) -> TextPiece:
+def join_pieces(pieces: list[TextPiece]) -> TextPiece:
     """Join pieces into one, for content within content such as a tool's result."""
     message = message_of("user", pieces, None)
     return TextPiece(message.text, images=tuple(message.images))

@@ -122,7 +122,7 @@ class RequestHandler:
                 try:
                     result = await self._backend.pool(adapter.request)
                 except RequestError as error:
-                    raise adapter.explained(error) from None
+                    raise adapter.explain_overflow(error) from None
 
                 def render() -> Response:
                     return json_response(adapter.response(result), 200, {"x-request-id": adapter.id})
@@ -167,7 +167,7 @@ class RequestHandler:
                 adapter.accepted = await self._backend.submit(adapter.request, request_id, arrived, outputs.put)
                 await _relay(adapter, outputs, http, send)
         except RequestError as error:
-            raise adapter.explained(error) from None
+            raise adapter.explain_overflow(error) from None
         finally:
             if not outputs.ended:  # it was refused, the client hung up, or the server is stopping
                 with anyio.CancelScope(shield=True):

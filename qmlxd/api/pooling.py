@@ -150,7 +150,7 @@ class PoolingAdapter(ABC):
     def response(self, result: PoolingResult) -> Json:
         """Build the response's body."""
 
-    def explained(self, error: RequestError) -> RequestError:
+    def explain_overflow(self, error: RequestError) -> RequestError:
         """Add to an overflow how to ask for the text to be cut."""
         if error.code != "context_length_exceeded" or self.request.truncation:
             return error

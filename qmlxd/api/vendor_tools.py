@@ -123,7 +123,7 @@ def is_called_directly(allowed_callers: Any) -> bool:
     return not (isinstance(allowed_callers, list) and allowed_callers) or "direct" in allowed_callers
 
 
-def spelled_out(tool: Any) -> Any:
+def expand(tool: Any) -> Any:
     """Complete a tool in Anthropic's shape: with its schema if the vendor defines that, and its examples as text."""
     if not isinstance(tool, dict):
         return tool

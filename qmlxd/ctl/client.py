@@ -202,7 +202,7 @@ def _why_not_running() -> str:
     if reason:
         return f"its last start failed: {reason}"
     service = installed.here()
-    if service and diagnose.guarded_paths(service):
+    if service and diagnose.protected_paths(service):
         return diagnose.explain(service)
     return "start it with `qmlxctl service start` or `qmlxd serve`"
 

@@ -20,7 +20,7 @@ _PENDING_FOR_A_CLIENT_SECONDS = 2.5  # the same, where nobody has just asked lau
 _RUNNING_SECONDS = 90  # it exists
 # How long to watch a service that answers, because a model that it cannot open ends it a moment later.
 _WATCH_SECONDS = 3
-_WATCH_GUARDED_SECONDS = 12  # a guarded folder may hang, and the daemon gives up on it after 10
+_WATCH_PROTECTED_SECONDS = 12  # a protected folder may hang, and the daemon gives up on it after 10
 _ENDING_SECONDS = 2  # for a daemon that is going, because its reason is known only once it has gone
 _ANSWER_SECONDS = 60  # a daemon that is loading a model may be slow to answer
 
@@ -38,7 +38,7 @@ def for_service(stderr_since: int, replaced_pid: int | None = None) -> Status:
     service = installed.read()
     if not service:
         raise UserError(f"cannot read {installed.plist_path()}; run `qmlxctl service install` again")
-    watch_seconds = _WATCH_GUARDED_SECONDS if diagnose.guarded_paths(service) else _WATCH_SECONDS
+    watch_seconds = _WATCH_PROTECTED_SECONDS if diagnose.protected_paths(service) else _WATCH_SECONDS
     started = time.monotonic()
     first_answer = None
     while True:

@@ -320,15 +320,15 @@ def test_secret_variables_reach_the_service_through_a_private_file(mac):
 def test_install_names_a_folder_that_launchd_may_not_read(mac, model, folder, setting):
     denied = "PermissionError: [Errno 1] Operation not permitted"
     mac.replace_service("sh", "-c", f"echo '{denied}' >&2; echo '<no Python frame>' >&2; exit 1")
-    guarded = shutil.copytree(model, mac.home / folder / "mine")
+    protected = shutil.copytree(model, mac.home / folder / "mine")
     if setting == "model":
-        arguments = [guarded]
+        arguments = [protected]
     elif setting == "flag":
-        arguments = ["--cache-dir", guarded]
+        arguments = ["--cache-dir", protected]
     elif setting == "config":
         arguments = ["--config", write(mac.home / "config.toml", f'cache_dir = "~/{folder}/mine"')]
     else:
-        (mac.home / "link").symlink_to(guarded)
+        (mac.home / "link").symlink_to(protected)
         arguments = [mac.home / "link"]
     result = mac.ctl("service", "install", *arguments)
     assert (result.returncode, result.stdout) == (1, "")
@@ -339,7 +339,7 @@ def test_install_names_a_folder_that_launchd_may_not_read(mac, model, folder, se
     assert f"is in ~/{folder}" in finding["detail"]
 
 
-def test_install_names_an_interpreter_in_a_guarded_folder(mac):
+def test_install_names_an_interpreter_in_a_protected_folder(mac):
     mac.replace_service("sh", "-c", "exit 78")
     venv = mac.home / "Documents/qmlxd/.venv"
     venv.parent.mkdir(parents=True)

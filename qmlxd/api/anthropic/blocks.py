@@ -10,11 +10,11 @@ from qmlxd.api.content import (
     Content,
     ContentPart,
     TextPiece,
+    as_error,
     as_parts,
-    failed,
     is_part,
     join,
-    merged,
+    join_pieces,
     message_of,
     text_of,
     type_of,
@@ -113,9 +113,9 @@ class ContentBlockReader:
     def _result(self, block: ContentBlock, place: str, index: int) -> Message:
         piece = self._nested_content(block.content, place)
         if block.is_error or block.status == "failed":
-            piece = failed(piece)
+            piece = as_error(piece)
         elif block.status == "running":
-            piece = merged([piece, TextPiece("[the call is still running]")])
+            piece = join_pieces([piece, TextPiece("[the call is still running]")])
         result = message_of("tool", [_marked_as(block, piece)], index)
         result.call_id = block.tool_use_id or ""
         return result
@@ -127,7 +127,7 @@ class ContentBlockReader:
         if isinstance(content, str):
             return TextPiece(content)
         blocks = convert(as_parts(content, _is_block), list[ContentBlock], place)
-        return merged([self._read(block, place) for block in blocks])
+        return join_pieces([self._read(block, place) for block in blocks])
 
     def _read(self, block: ContentBlock, place: str) -> TextPiece:
         if block.type == "tool_addition" and block.tool:
@@ -144,11 +144,11 @@ class ContentBlockReader:
         if block.type == "compaction":
             changes = self._nested_content(block.tool_changes or None, place)
             summary = block.content or (_ENCRYPTED_SUMMARY if block.encrypted_content else "")
-            return merged([self._nested_content(summary, place), changes])
+            return join_pieces([self._nested_content(summary, place), changes])
         if block.type == "fallback":  # it says which of the vendor's models answered
             return TextPiece("")
         if block.type in _RECORDS or block.type.endswith("_tool_result"):
-            return merged(_record(asdict(block), place))
+            return join_pieces(_record(asdict(block), place))
         return block.as_piece()
 
     def _expand_reference(self, tool: Tool) -> str:
@@ -160,7 +160,7 @@ class ContentBlockReader:
         return spec
 
     def _define(self, definition: Json, place: str) -> str:
-        wire = convert(vendor_tools.spelled_out(definition), AnthropicTool, place)
+        wire = convert(vendor_tools.expand(definition), AnthropicTool, place)
         if not _is_run_by_the_client(wire):
             unused.left_out.record([str(wire.type)])
             return ""
@@ -195,7 +195,7 @@ def _record(value: Any, place: str) -> list[TextPiece]:
         if key in _BOOKKEEPING or key.startswith("encrypted_") or field in (None, "", []):
             continue
         inner = [TextPiece(jsontext.dumps(field))] if key in ("input", "input_schema") else _record(field, place)
-        pieces.append(merged([TextPiece(f"{key}: "), *inner]))
+        pieces.append(join_pieces([TextPiece(f"{key}: "), *inner]))
     return pieces
 
 

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct
 
 from qmlxd.api import adapter, hosted_tools, unused, vendor_tools
-from qmlxd.api.adapter import Adapter, read_body, sse_event
+from qmlxd.api.adapter import Adapter, sse_event, validate_body
 from qmlxd.api.anthropic.blocks import AnthropicTool, ContentBlock, ContentBlockReader, blocks_of
 from qmlxd.api.fields import CommonBody, IfValid, LenientStruct, Limit, StopStrings, Unsupported, convert, output_limit
 from qmlxd.api.http.body import MAX_MESSAGES, check_call_arguments, too_large
@@ -19,7 +19,7 @@ from qmlxd.util import jsontext
 
 _SIGNATURE = "qmlxd"  # pi turns a thinking block with no signature into plain text
 _PINGS_SUFFICE_SECONDS = 120  # Claude Code gives up after 600 s of nothing but pings
-_ENDING = ("stop_reason", "stop_sequence", "stop_details", "container")
+_STOP_FIELDS = ("stop_reason", "stop_sequence", "stop_details", "container")
 _REFUSED = {
     "mcp_servers": Unsupported("qmlxd calls no tools itself"),
     "container": Unsupported("qmlxd runs no code and holds no skills"),
@@ -85,7 +85,7 @@ class _MessagesBody(CommonBody):
         check_call_arguments(block.input for block in blocks)
 
     def translate(self) -> Request:
-        tools = convert(list(map(vendor_tools.spelled_out, self.tools or [])), list[AnthropicTool], "tools")
+        tools = convert(list(map(vendor_tools.expand, self.tools or [])), list[AnthropicTool], "tools")
         reader = ContentBlockReader(tools)
         messages, reminders = self._conversation(reader)
         request = self.request(
@@ -148,13 +148,13 @@ class Messages(Adapter):
     schema_field = "output_config.format"
 
     def read(self, body: Json) -> None:
-        wire = read_body(body, _MessagesBody, _REFUSED)
+        wire = validate_body(body, _MessagesBody, _REFUSED)
         wire.check_size()
         self.request = wire.translate()
         self.stream = bool(wire.stream)
         self._started = False
-        self._open: str | None = None  # the type of the open block
-        self._index = -1
+        self._open_block: str | None = None  # its type
+        self._block_index = -1
 
     @staticmethod
     def error(error: RequestError) -> Json:
@@ -163,7 +163,7 @@ class Messages(Adapter):
 
     def _message(self, content: list[Json], usage: Usage) -> Json:
         envelope = {"id": self.id, "type": "message", "role": "assistant", "model": self.model, "content": content}
-        return envelope | dict.fromkeys(_ENDING) | {"usage": _usage(usage)}
+        return envelope | dict.fromkeys(_STOP_FIELDS) | {"usage": _usage(usage)}
 
     def _start(self) -> Iterator[bytes]:
         """Send `message_start` once, with the first event, when the cached tokens are known.
@@ -177,37 +177,37 @@ class Messages(Adapter):
 
     def _begin(self, block: Json) -> Iterator[bytes]:
         yield from self._end_block()
-        self._open = block["type"]
-        self._index += 1
-        yield _event("content_block_start", index=self._index, content_block=block)
+        self._open_block = block["type"]
+        self._block_index += 1
+        yield _event("content_block_start", index=self._block_index, content_block=block)
 
     def _end_block(self) -> Iterator[bytes]:
-        if self._open == "thinking":
+        if self._open_block == "thinking":
             yield self._delta("signature_delta", signature=_SIGNATURE)
-        if self._open:
-            yield _event("content_block_stop", index=self._index)
-        self._open = None
+        if self._open_block:
+            yield _event("content_block_stop", index=self._block_index)
+        self._open_block = None
 
     def _delta(self, kind: str, **fields: str) -> bytes:
-        return _event("content_block_delta", index=self._index, delta={"type": kind, **fields})
+        return _event("content_block_delta", index=self._block_index, delta={"type": kind, **fields})
 
     def keep_alive_events(self) -> Iterable[bytes]:
         yield from self._start()
         yield _event("ping")
-        piece = self._empty_delta()
-        if piece is not None:
-            yield from self.sse_events(piece)
+        delta = self._empty_delta()
+        if delta is not None:
+            yield from self.sse_events(delta)
 
     def _empty_delta(self) -> Event | None:
         """Make an empty delta for the open block, or for the one that will come first.
 
         Return None while pings suffice.
         """
-        if self._open == "thinking":
+        if self._open_block == "thinking":
             return Reasoning("")
-        if self._open == "text":
+        if self._open_block == "text":
             return Text("")
-        if self._open:
+        if self._open_block:
             return Arguments("")
         if self.accepted.reasoning_first:
             return Reasoning("")
@@ -219,11 +219,11 @@ class Messages(Adapter):
         yield from self._start()
         match event:
             case Reasoning(text):
-                if self._open != "thinking":
+                if self._open_block != "thinking":
                     yield from self._begin({"type": "thinking", "thinking": "", "signature": ""})
                 yield self._delta("thinking_delta", thinking=text)
             case Text(text):
-                if self._open != "text":
+                if self._open_block != "text":
                     yield from self._begin({"type": "text", "text": ""})
                 yield self._delta("text_delta", text=text)
             case CallStart(name):
@@ -257,7 +257,7 @@ class Messages(Adapter):
         stop = done.stop if done.finish == "stop" else None
         finish = "length" if self.request.prewarm else done.finish
         reason = "stop_sequence" if stop else _STOP_REASONS[finish]
-        return dict.fromkeys(_ENDING) | {"stop_reason": reason, "stop_sequence": stop}
+        return dict.fromkeys(_STOP_FIELDS) | {"stop_reason": reason, "stop_sequence": stop}
 
 
 def _session(metadata: Json) -> str | None:

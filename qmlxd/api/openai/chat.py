@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from msgspec import Meta, Struct
 
 from qmlxd.api import adapter, hosted_tools, vendor_tools
-from qmlxd.api.adapter import Adapter, read_body, sse_event
+from qmlxd.api.adapter import Adapter, sse_event, validate_body
 from qmlxd.api.content import Content, text_of
 from qmlxd.api.fields import (
     NO_MODERATION,
@@ -102,10 +102,8 @@ class Chat(Adapter):
     id_prefix = "chatcmpl-"
 
     def read(self, body: Json) -> None:
-        wire = read_body(body, _ChatBody, _REFUSED)
-        tools = convert(
-            [vendor_tools.spelled_out(tool) for tool in wire.tools or [] if tool != {}], list[ChatTool], "tools"
-        )
+        wire = validate_body(body, _ChatBody, _REFUSED)
+        tools = convert([vendor_tools.expand(tool) for tool in wire.tools or [] if tool != {}], list[ChatTool], "tools")
         if any(tool.is_freeform for tool in tools):
             raise refuse("tools", "custom tools are served on /v1/responses")
         self.request = wire.request(

@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from qmlxd.api import hosted_tools
 from qmlxd.api.anthropic.blocks import ContentBlock, ContentBlockReader
-from qmlxd.api.content import Content, TextPiece, as_parts, failed, merged, message_of, pieces_of
+from qmlxd.api.content import Content, TextPiece, as_error, as_parts, join_pieces, message_of, pieces_of
 from qmlxd.api.fields import IfValid, LenientStruct, convert
 from qmlxd.api.http.body import check_call_arguments
 from qmlxd.core.errors import RequestError, refuse
@@ -164,7 +164,7 @@ class _ChatMessage(LenientStruct):
             pieces.append(TextPiece(self.refusal))
         if self.name and role in ("user", "system"):  # a reply must come back as it was generated
             pieces.insert(0, TextPiece(f"{self.name}: "))
-        return [failed(merged(pieces))] if self.is_error and role == "tool" else pieces
+        return [as_error(join_pieces(pieces))] if self.is_error and role == "tool" else pieces
 
     def _complete_reply(self, reply: Message) -> None:
         """Add the reasoning and the calls that stand beside the content. Some clients send them in it too."""

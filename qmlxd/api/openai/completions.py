@@ -6,7 +6,7 @@ With a `suffix`, the reply fills in the middle.
 from collections.abc import Iterable, Iterator
 
 from qmlxd.api import adapter
-from qmlxd.api.adapter import Adapter, read_body, sse_event
+from qmlxd.api.adapter import Adapter, sse_event, validate_body
 from qmlxd.api.fields import (
     CommonBody,
     Limit,
@@ -61,7 +61,7 @@ class Completions(Adapter):
     id_prefix = "cmpl-"
 
     def read(self, body: Json) -> None:
-        wire = read_body(body, _CompletionsBody, _REFUSED)
+        wire = validate_body(body, _CompletionsBody, _REFUSED)
         raw = wire.raw()
         is_formatted = isinstance(raw, str) and fim.is_formatted(raw)
         self.request = wire.request(

@@ -81,7 +81,7 @@ class Benchmark:
             for context in longer:
                 self._measure_context(context, self._reserve_for_agents())
             self._measure_agents()
-            self._ask_daemon()
+            self._measure_memory()
         finally:
             self.report.seconds = time.monotonic() - self._started
             self.report.short_replies = self._steps.num_short_replies
@@ -97,7 +97,8 @@ class Benchmark:
             skip = skip or result.switch_skipped
         predicted = self._steps.speeds_for(context).context_step_seconds(context, self._mode)
         step = partial(self._steps.context, result)
-        result.skipped = self._take(f"A conversation of {context:,} tokens", step, predicted, skip, seconds_to_leave)
+        title = f"A conversation of {context:,} tokens"
+        result.skipped = self._run_step(title, step, predicted, skip, seconds_to_leave)
 
     def _measure_edit(self) -> None:
         def step() -> None:
@@ -105,7 +106,7 @@ class Benchmark:
 
         needed = 3 * self._mode.edit_tokens + 100
         predicted = self._steps.speeds_for(needed).edit_seconds(self._mode)
-        if skipped := self._take("Editing a file", step, predicted, self._why_too_long(0, needed)):
+        if skipped := self._run_step("Editing a file", step, predicted, self._why_too_long(0, needed)):
             self.report.edit = EditResult(skipped)
 
     def _check_restore(self) -> None:
@@ -118,7 +119,7 @@ class Benchmark:
             self.report.restore_check = steps.check_restore(daemon, seconds)
 
         predicted = self._steps.speeds_for(_CHECK_TOKENS).check_seconds()
-        if skipped := self._take("Checking a restore", step, predicted, self._why_not_stored(_CHECK_TOKENS)):
+        if skipped := self._run_step("Checking a restore", step, predicted, self._why_not_stored(_CHECK_TOKENS)):
             self.report.restore_check = RestoreCheck("skipped", skipped)
 
     def _measure_streams(self) -> None:
@@ -130,7 +131,7 @@ class Benchmark:
 
         cannot_pack = self._daemon and not self._daemon.model.can_pack
         skip = "no packing" if cannot_pack else self._why_too_long(0, self._mode.context_needed(size.context))
-        if skipped := self._take("One, two and four streams", step, self._streams_seconds(size), skip):
+        if skipped := self._run_step("One, two and four streams", step, self._streams_seconds(size), skip):
             self.report.streams = StreamsResult(size.context, size.reply_tokens, skipped)
 
     def _fits_streams(self, size: streams.Size) -> bool:
@@ -152,7 +153,7 @@ class Benchmark:
 
         predicted = self._agents_seconds(context)
         title = f"Three agents at {context:,} tokens each"
-        if skipped := self._take(title, step, predicted, self._why_no_agents(context)):
+        if skipped := self._run_step(title, step, predicted, self._why_no_agents(context)):
             self.report.agents = AgentsResult(context, skipped)
 
     def _choose_agent_context(self) -> int:
@@ -166,7 +167,7 @@ class Benchmark:
                 return context
         return workload.AGENT_CONTEXTS[0]
 
-    def _ask_daemon(self) -> None:
+    def _measure_memory(self) -> None:
         if self._daemon:
             sizes = {"num_tokens": self._steps.longest_context}
             if (result := self.report.streams) and result.rates:
@@ -176,10 +177,10 @@ class Benchmark:
             self.report.memory = msgspec.convert(answer["memory"], Memory)
             self.report.other_requests = answer["other_requests"]
 
-    def _take(
+    def _run_step(
         self, title: str, step: Callable[[], None], predicted: float, skip: Skip | None, seconds_to_leave: float = 0
     ) -> Skip | None:
-        """Take a step, unless `skip` says why not or there is no time. Returns why it was skipped or cut off."""
+        """Run a step, unless `skip` says why not or there is no time. Returns why it was skipped or cut off."""
         seconds = self._seconds_left() - seconds_to_leave
         if skip or _MARGIN * predicted > seconds:
             self._meter.skip_step()

@@ -42,7 +42,7 @@ class Steps:
         self._mode = mode
         self._can_compare_drafts = bool(server.daemon and server.daemon.model.drafts)
         self._token_characters = _USUAL_TOKEN_CHARACTERS
-        self._num_frame_tokens = 0  # of a prompt with no code
+        self._num_template_tokens = 0  # of a prompt with no code
 
     def speeds_for(self, context: int) -> Speeds:
         """Return the speeds at the shortest measured context that is as long as this, or else at the longest."""
@@ -52,7 +52,7 @@ class Steps:
         """Warm the server up, and learn its speeds and the length of its tokens."""
         conversation = BenchConversation(seed=0)
         conversation.ask_for_review(0)
-        self._num_frame_tokens = self._chat.first_chat(conversation.messages, _PROBE_REPLY_TOKENS).prompt_tokens or 0
+        self._num_template_tokens = self._chat.first_chat(conversation.messages, _PROBE_REPLY_TOKENS).prompt_tokens or 0
         _, reply = self._begin_conversation(_PROBE_TOKENS, _PROBE_REPLY_TOKENS)
         decode_token_seconds = _token_seconds(reply, _PROBE_REPLY_TOKENS)
         self._measured.append(Speeds(_PROBE_TOKENS, reply.ttft / _PROBE_TOKENS, decode_token_seconds))
@@ -101,7 +101,7 @@ class Steps:
 
         conversations = [BenchConversation(10 + number) for number in range(streams.NUM_CONVERSATIONS)]
         for conversation in conversations:
-            conversation.ask_for_review(self._characters(size.context - self._num_frame_tokens))
+            conversation.ask_for_review(self._characters(size.context - self._num_template_tokens))
             self._send(conversation, 1)
         time.sleep(_PAUSE_SECONDS)
         rates = [streams.measure(self._chat, conversations, num_streams, send) for num_streams in streams.NUM_STREAMS]
@@ -117,7 +117,7 @@ class Steps:
         )
         conversations = [BenchConversation(3 + number, system_text) for number in range(NUM_AGENTS)]
         for conversation in conversations:
-            conversation.ask_for_review(self._characters(context - num_shared - self._num_frame_tokens))
+            conversation.ask_for_review(self._characters(context - num_shared - self._num_template_tokens))
             conversation.messages.append(self._send(conversation, TURN_REPLY_TOKENS).message)
         time.sleep(_PAUSE_SECONDS)
         started = time.perf_counter()
@@ -136,7 +136,7 @@ class Steps:
     def _work_at_once(self, conversations: list[BenchConversation], num_turn_tokens: int) -> list[Reply]:
         def work(conversation: BenchConversation) -> list[Reply]:
             turns = range(self._mode.num_agent_turns)
-            return [self._go_on(conversation, num_turn_tokens, self._mode.agent_reply_tokens) for _ in turns]
+            return [self._follow_up(conversation, num_turn_tokens, self._mode.agent_reply_tokens) for _ in turns]
 
         with thread_pool(self._chat, len(conversations)) as pool:
             agents = [pool.submit(work, conversation) for conversation in conversations]
@@ -144,24 +144,24 @@ class Steps:
 
     def _begin_conversation(self, context: int, max_tokens: int) -> tuple[BenchConversation, Reply]:
         conversation = BenchConversation(seed=0)
-        length = conversation.ask_for_review(self._characters(context - self._num_frame_tokens))
+        length = conversation.ask_for_review(self._characters(context - self._num_template_tokens))
         reply = self._send(conversation, max_tokens)
-        num_code_tokens = (reply.prompt_tokens or 0) - self._num_frame_tokens
+        num_code_tokens = (reply.prompt_tokens or 0) - self._num_template_tokens
         if length and num_code_tokens > 0:
             self._token_characters = length / num_code_tokens
         return conversation, reply
 
     def _turn(self, conversation: BenchConversation, **more: object) -> TurnResult:
         time.sleep(_PAUSE_SECONDS)
-        reply = self._go_on(conversation, TURN_TOKENS, TURN_REPLY_TOKENS, **more)
+        reply = self._follow_up(conversation, TURN_TOKENS, TURN_REPLY_TOKENS, **more)
         return TurnResult(reply.ttft, reply.computed_tokens)
 
     def _switch(self, conversation: BenchConversation, evict_pages: bool = False) -> TurnResult:
-        """Take a turn after a stranger's. The daemon then holds none of it but in files."""
-        stranger = BenchConversation(seed=0)
-        stranger.ask_for_review(0)
+        """Take a turn after another conversation's. The daemon then holds none of it but in files."""
+        other = BenchConversation(seed=0)
+        other.ask_for_review(0)
         one_cache = self._limit(1)  # at a higher limit, the conversation would stay in memory
-        self._send(stranger, 1, **one_cache)
+        self._send(other, 1, **one_cache)
         share = self._daemon.call("flush", evict_pages=evict_pages)["page_cache_share"] if self._daemon else None
         turn = self._turn(conversation, **one_cache)
         turn.page_cache_share = share
@@ -171,8 +171,8 @@ class Steps:
         """The field that gives one request a `max_num_seqs` of its own, which only the daemon takes."""
         return {"max_num_seqs": max_num_seqs} if self._daemon else {}
 
-    def _go_on(self, conversation: BenchConversation, num_tokens: int, max_tokens: int, **more: object) -> Reply:
-        conversation.ask_to_go_on(self._characters(num_tokens))
+    def _follow_up(self, conversation: BenchConversation, num_tokens: int, max_tokens: int, **more: object) -> Reply:
+        conversation.ask_follow_up(self._characters(num_tokens))
         reply = self._send(conversation, max_tokens, **more)
         conversation.messages.append(reply.message)
         return reply

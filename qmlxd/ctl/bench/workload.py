@@ -94,7 +94,7 @@ class BenchConversation:
         self.messages.append({"role": "user", "content": f"{code}\n{_REVIEW}"})
         return len(code)
 
-    def ask_to_go_on(self, num_characters: float) -> None:
+    def ask_follow_up(self, num_characters: float) -> None:
         self.messages.append({"role": "user", "content": f"{self.take_code(num_characters)}\nReview this too."})
 
     def ask_for_edit(self, num_characters: float) -> None:

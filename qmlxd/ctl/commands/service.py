@@ -38,7 +38,7 @@ def install(
         sys.stdout.buffer.write(installation.plist)
         return
     is_first = not installed.plist_path().exists()
-    had_key = keys.was_installed()
+    had_key = keys.service_has_key()
     stderr_since = diagnose.stderr_size(paths.stderr_file())
     launchctl.install(installation)
     status = wait.for_service(stderr_since)

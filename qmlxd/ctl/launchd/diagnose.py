@@ -13,25 +13,25 @@ from qmlxd.settings import paths
 from qmlxd.util import stderr_log
 
 # macOS keeps these from a program that the user has not allowed in. A terminal is allowed; a launchd agent is not.
-_GUARDED = ("Documents", "Desktop", "Downloads", "Library/Mobile Documents", "Library/CloudStorage")
+_PROTECTED = ("Documents", "Desktop", "Downloads", "Library/Mobile Documents", "Library/CloudStorage")
 _TAIL_BYTES = 8192
 
 
-class Guarded(NamedTuple):
+class ProtectedPath(NamedTuple):
     """A path that the service needs, in a folder that macOS keeps from launchd agents."""
 
     path: Path
     folder: str  # as the user knows it
 
 
-def guarded_paths(service: Installed) -> list[Guarded]:
-    """Return the first path that the service needs in each guarded folder."""
+def protected_paths(service: Installed) -> list[ProtectedPath]:
+    """Return the first path that the service needs in each protected folder."""
     needed = _needed_paths(service)
     found = []
-    for name in _GUARDED:
+    for name in _PROTECTED:
         inside = [path for path in needed if _is_inside(path, Path.home() / name)]
         if inside:
-            found.append(Guarded(inside[0], f"~/{name}"))
+            found.append(ProtectedPath(inside[0], f"~/{name}"))
     return found
 
 
@@ -93,10 +93,10 @@ def explain(service: Installed, stderr_since: int = 0) -> str:
         sentences.append(f"its last error in {stderr_file} is: {last_line}.")
     else:
         sentences.append(f"it opened no admin socket, and wrote nothing to {stderr_file}.")
-    guarded = guarded_paths(service)
-    for path, folder in guarded:
+    protected = protected_paths(service)
+    for path, folder in protected:
         sentences.append(f"{path} is in {folder}, which macOS does not let a launchd agent read.")
-    if guarded:
+    if protected:
         python = os.path.realpath(service.program)
         sentences.append(
             "Move it elsewhere, such as ~/qmlxd (in a moved clone, delete .venv), and install again; "

@@ -85,7 +85,7 @@ def unseen_by(service: Installed) -> FoundKey | None:
     return found[0] if found else None
 
 
-def was_installed() -> bool:
+def service_has_key() -> bool:
     """Return whether the present service has a key, or was given one when it was installed."""
     service = installed.read()
     if not service:

@@ -38,7 +38,7 @@ def update(service: installed.Installed) -> None:
     from qmlxd.ctl.launchd import plist  # most commands start faster without the settings
 
     unseen = keys.unseen_by(service)
-    new_plist = plist.updated(service, needs_key=keys.was_installed())
+    new_plist = plist.updated(service, needs_key=keys.service_has_key())
     launchctl.update(service, new_plist, unseen.value if unseen else None)
     note(f"The service now runs version {__version__} from {interpreter.lasting_path()}, with its settings kept.")
     if unseen:

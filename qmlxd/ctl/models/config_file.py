@@ -13,7 +13,7 @@ from qmlxd.core.errors import UserError
 from qmlxd.settings import settings
 
 # UTF-32's little-endian mark begins as UTF-16's does.
-_MARKS = {
+_BYTE_ORDER_MARKS = {
     codecs.BOM_UTF32_LE: "utf-32-le",
     codecs.BOM_UTF32_BE: "utf-32-be",
     codecs.BOM_UTF16_LE: "utf-16-le",
@@ -24,8 +24,8 @@ _MARKS = {
 
 def with_model(data: bytes, model: str) -> bytes:
     """Return a valid config's bytes with this `model`. If it has none, that becomes its first line."""
-    mark = next((each for each in _MARKS if data.startswith(each)), b"")
-    encoding = _MARKS.get(mark) or json.detect_encoding(data)
+    mark = next((each for each in _BYTE_ORDER_MARKS if data.startswith(each)), b"")
+    encoding = _BYTE_ORDER_MARKS.get(mark) or json.detect_encoding(data)
     text = data.removeprefix(mark).decode(encoding)
     document = tomlkit.parse(text)
     if "model" in document:

@@ -39,18 +39,18 @@ def pull(setup: Setup, typed: str, force: bool) -> Json:
         for problem in problems_before_pull(model, setup.settings, setup.config):
             warn(problem)
     folder = _download(setup, model, is_named_mtp)
-    is_module = is_named_mtp or is_mtp(folder)
-    task = None if is_module else task_of(folder)
-    lacking = _pull_or_name_mtp(setup, chosen, folder) if task == "generate" else None
+    is_mtp_module = is_named_mtp or is_mtp(folder)
+    task = None if is_mtp_module else task_of(folder)
+    missing_mtp_name = _pull_or_name_mtp(setup, chosen, folder) if task == "generate" else None
     needs_the_cluster = task == "generate" and (setup.status or setup.settings).cluster
-    is_served_by_name = is_hub_name(model) and not is_module and not needs_the_cluster
+    is_served_by_name = is_hub_name(model) and not is_mtp_module and not needs_the_cluster
     return {
         "name": name,
         "model": model,
         "folder": str(folder),
         "configured": model in configured | running or is_served_by_name,  # that is, a request can name it
-        "is_head": is_module,
-        "missing_head": lacking,
+        "is_head": is_mtp_module,
+        "missing_head": missing_mtp_name,
         "task": task,
         "running": _tell_the_daemon(name),
     }

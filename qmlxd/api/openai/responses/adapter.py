@@ -33,14 +33,14 @@ class Responses(Adapter):
         self.stream = bool(wire.stream)
         self._echo = echo.of_request(body, wire, self.request)
         self._summary_setting = wire.reasoning.summary if wire.reasoning else None
-        self._stored = wire.store is not False
-        if self._stored:
+        self._should_store = wire.store is not False
+        if self._should_store:
             self.id = with_secret(self.id)
-            self._given = store.encode(given.own_items)
-        self._sequence = 0
+            self._own_input = store.encode(given.own_items)
+        self._sequence_number = 0
         self._output: list[Json] = []
-        self._ended: Json = {}  # the response object, once the reply is done
-        self._open: OutputItem | None = None
+        self._final_response: Json = {}  # once the reply is done
+        self._open_item: OutputItem | None = None
         self._pending_logprobs: list[Json] = []
 
     def opening_events(self) -> Iterable[bytes]:
@@ -54,11 +54,11 @@ class Responses(Adapter):
             case Logprob():
                 self._pending_logprobs.append(adapter.logprob_json(event))
             case Reasoning(text):
-                if not isinstance(self._open, OutputReasoning):
+                if not isinstance(self._open_item, OutputReasoning):
                     yield from self._begin(OutputReasoning(self._summary_setting))
                 yield from self._add(text)
             case Text(text):
-                if not isinstance(self._open, OutputMessage):
+                if not isinstance(self._open_item, OutputMessage):
                     yield from self._begin(OutputMessage(self._pending_logprobs))
                 yield from self._add(text)
             case CallStart(name):
@@ -67,10 +67,10 @@ class Responses(Adapter):
                 yield from self._add(text)
             case Done():
                 yield from self._end(_status(event))
-                self._ended = self._final(event)
-                if self._stored:
-                    self._response_store.put_response(self._ended, self._given, self._owner())
-                yield self._event(_status(event), response=self._ended)
+                self._final_response = self._response_when_done(event)
+                if self._should_store:
+                    self._response_store.put_response(self._final_response, self._own_input, self._owner())
+                yield self._event(_status(event), response=self._final_response)
             case Failed(error):
                 code = "server_error" if error.status >= 500 else "invalid_prompt"
                 reason = {"code": code, "message": error.message}
@@ -79,10 +79,10 @@ class Responses(Adapter):
     def full_response(self, events: list[Event]) -> Json:
         for event in events:
             list(self.sse_events(event))  # this builds the output
-        return self._ended
+        return self._final_response
 
     async def wait_until_stored(self) -> None:
-        if self._stored:
+        if self._should_store:
             await self._response_store.caught_up()
 
     def _owner(self) -> ResponseOwner:
@@ -90,33 +90,33 @@ class Responses(Adapter):
 
     def _begin(self, item: OutputItem) -> Iterator[bytes]:
         yield from self._end("completed")
-        self._open = item
+        self._open_item = item
         yield self._event("output_item.added", output_index=len(self._output), item=item.json)
         yield from self._events(item, item.begin())
 
     def _add(self, text: str) -> Iterator[bytes]:
-        assert self._open
-        yield from self._events(self._open, self._open.add(text))
+        assert self._open_item
+        yield from self._events(self._open_item, self._open_item.add(text))
 
     def _end(self, status: str) -> Iterator[bytes]:
-        item = self._open
+        item = self._open_item
         if not item:
             return
         yield from self._events(item, item.end())
         item.json["status"] = status
-        if self._stored:
+        if self._should_store:
             self._response_store.put_item(item.json, self.id, self._owner())
         yield self._event("output_item.done", output_index=len(self._output), item=item.json)
         self._output.append(item.json)
-        self._open = None
+        self._open_item = None
 
     def _events(self, item: OutputItem, events: Iterable[ItemEvent]) -> Iterator[bytes]:
         for event in events:
             yield self._event(event.type, item_id=item.json["id"], output_index=len(self._output), **event.fields)
 
     def _event(self, kind: str, **fields: Any) -> bytes:
-        number = self._sequence
-        self._sequence += 1
+        number = self._sequence_number
+        self._sequence_number += 1
         return sse_event({"type": f"response.{kind}", "sequence_number": number, **fields}, named=True)
 
     def _response(self) -> Json:
@@ -136,7 +136,7 @@ class Responses(Adapter):
             **echo.of_sampling(self.accepted.sampling),
         }
 
-    def _final(self, done: Done) -> Json:
+    def _response_when_done(self, done: Done) -> Json:
         usage = {
             "input_tokens": done.usage.prompt,
             "input_tokens_details": {"cached_tokens": done.usage.cached, "cache_write_tokens": 0},

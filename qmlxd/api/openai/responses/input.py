@@ -3,7 +3,7 @@
 from typing import Any, Literal, NamedTuple
 
 from qmlxd.api import hosted_tools, unused
-from qmlxd.api.adapter import read_body
+from qmlxd.api.adapter import validate_body
 from qmlxd.api.fields import NO_MODERATION, CommonBody, Limit, TopLogprobs, Unsupported, convert, output_limit
 from qmlxd.api.http.body import check_call_arguments
 from qmlxd.api.openai.responses import items, tools, updates
@@ -39,7 +39,7 @@ class ResponsesBody(CommonBody):
     top_logprobs: TopLogprobs | None = None
     include: list[str] | None = None
     context_management: Any = None
-    truncation: Any = None  # it matters only to a prompt that does not fit: see `Adapter.explained`
+    truncation: Any = None  # it matters only to a prompt that does not fit: see `Adapter.explain_overflow`
 
     def apply(self, update: ConfigurationUpdate) -> None:
         """Take an update's effort and format in place of the request's own."""
@@ -72,7 +72,7 @@ def read(body: Json, response_store: ResponseStore) -> ParsedInput:
     """Translate a body, taking its history and its referenced items from the store."""
     if isinstance(body.get("prompt"), dict):
         raise refuse("prompt", "qmlxd stores no prompts")
-    wire = read_body(body, ResponsesBody, _REFUSED)
+    wire = validate_body(body, ResponsesBody, _REFUSED)
     earlier = response_store.history(wire.previous_response_id) if wire.previous_response_id else []
     if isinstance(wire.input, str):
         given = [{"role": "user", "content": wire.input}]

@@ -16,7 +16,7 @@ class PageQuery(Struct):
     before: str | None = None
 
 
-def listed(groups: list[tuple[str, list[Json]]]) -> list[Json]:
+def complete_items(groups: list[tuple[str, list[Json]]]) -> list[Json]:
     """Complete the items that `ResponseStore.inputs` gives. Each gets an id that is unique, and the same every time."""
     by_id: dict[str, Json] = {}
     for response_id, items in groups:

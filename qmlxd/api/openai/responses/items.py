@@ -15,15 +15,15 @@ from qmlxd.api.content import (
     Content,
     ContentPart,
     TextPiece,
+    as_error,
     as_parts,
-    failed,
     image_piece,
     join,
+    join_pieces,
     media_result,
-    merged,
     message_of,
-    omitted,
     pieces_of,
+    placeholder_for,
     text_of,
 )
 from qmlxd.api.fields import T, convert
@@ -129,7 +129,7 @@ class _AssistantTurn:
     calls: list[Call] = field(default_factory=list)
 
     def message(self) -> Message:
-        text, _, images = merged(self.pieces)
+        text, _, images = join_pieces(self.pieces)
         return Message("assistant", text, join(self.thoughts), self.calls, index=self.index, images=list(images))
 
 
@@ -165,7 +165,7 @@ def _replies(items: list[_InputItem], registry: ToolRegistry) -> list[Message]:
             turn.thoughts.append(text_of(reasoning.content or reasoning.summary or reasoning.text))
         elif item.kind == "message":
             message = item.read(_MessageItem)
-            turn.pieces.append(merged(pieces_of(message.content or message.text)))
+            turn.pieces.append(join_pieces(pieces_of(message.content or message.text)))
         elif item.kind in ("function_call", "custom_tool_call", "tool_search_call") or item.fields.get("call_id"):
             turn.calls.append(_call(item, registry))
         elif _contents(item):  # the trace of a tool that another server ran
@@ -207,7 +207,7 @@ def _message(item: _InputItem, registry: ToolRegistry) -> Message | None:
         case "agent_message" if item.fields.get("content"):
             return _piece_as_message("user", _addressed(item.read(_AgentMessage)), item)
         case "additional_tools":
-            return Message("system", registry.show(item.read(_ResultItem).tools), index=item.index)
+            return Message("system", registry.add_from_history(item.read(_ResultItem).tools), index=item.index)
         case updates.ITEM_TYPE:
             change = item.read(updates.ConfigurationUpdate).tools
             return Message("system", change.apply(registry) if change else "", index=item.index)
@@ -215,13 +215,13 @@ def _message(item: _InputItem, registry: ToolRegistry) -> Message | None:
             raise refuse("compaction_trigger", "ask for a summary in a message")
         case "tool_search_output":
             result = item.read(_ResultItem)
-            text = registry.show(result.tools) or "No tool was found."
+            text = registry.add_from_history(result.tools) or "No tool was found."
             return Message("tool", text, call_id=result.call_id or "", index=item.index)
         case "input_image" | "input_file":
             return _piece_as_message("user", item.read(ContentPart).as_piece(), item)
         case kind if kind.endswith("_call_output"):
             call_id = item.read(_ResultItem).call_id or item.fields.get("id")  # a local shell's has only the second
-            output = failed(_output(item)) if item.has_failed else _output(item)
+            output = as_error(_output(item)) if item.has_failed else _output(item)
             return _piece_as_message("tool", output, item, call_id=str(call_id or ""))
     if _contents(item):
         return Message("user", _as_text(item), index=item.index)
@@ -235,7 +235,7 @@ def _piece_as_message(role: Role, piece: TextPiece, item: _InputItem, call_id: s
 def _addressed(message: _AgentMessage) -> TextPiece:
     author = f" from {message.author}" if message.author else ""
     recipient = f" to {message.recipient}" if message.recipient else ""
-    return merged([TextPiece(f"Message{author}{recipient}:\n"), *pieces_of(message.content)])
+    return join_pieces([TextPiece(f"Message{author}{recipient}:\n"), *pieces_of(message.content)])
 
 
 def _output(item: _InputItem) -> TextPiece:
@@ -249,7 +249,7 @@ def _output(item: _InputItem) -> TextPiece:
     if isinstance(output, dict) and (piece := media_result(output, f"{item.place}.output")):
         return piece
     if isinstance(output, list) and item.kind in ("function_call_output", "custom_tool_call_output"):
-        return merged(pieces_of(convert(as_parts(output), list[ContentPart | str], f"{item.place}.output")))
+        return join_pieces(pieces_of(convert(as_parts(output), list[ContentPart | str], f"{item.place}.output")))
     return TextPiece(_readable(output))
 
 
@@ -257,7 +257,7 @@ def _contents(item: _InputItem) -> Json:
     """Select the fields of an item that mean something to a model."""
     contents = {key: value for key, value in item.fields.items() if key not in _BOOKKEEPING and value is not None}
     if item.kind == "image_generation_call":
-        contents["result"] = omitted("image")
+        contents["result"] = placeholder_for("image")
     return contents
 
 

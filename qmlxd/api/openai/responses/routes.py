@@ -45,5 +45,5 @@ class StoredResponseRoutes:
 
     def _input_items(self, http: HttpRequest) -> Response:
         query = convert(dict(http.query_params), item_list.PageQuery)
-        items = item_list.listed(self._store.inputs(http.path_params["id"]))
+        items = item_list.complete_items(self._store.inputs(http.path_params["id"]))
         return json_response(item_list.page(items, query))

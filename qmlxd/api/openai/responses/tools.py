@@ -127,7 +127,7 @@ class ToolRegistry:
     def tools(self) -> list[Tool]:
         return list(self._tools.values())
 
-    def show(self, wire: list[ResponsesTool], redefine: bool = False) -> str:
+    def add_from_history(self, wire: list[ResponsesTool], redefine: bool = False) -> str:
         """Make tools that turn up in the history callable, and return the text that shows them there.
 
         They rename no earlier tool, so the prompt before them stays. With `redefine`, they replace their namesakes.
@@ -155,7 +155,7 @@ class ToolRegistry:
         if reference.type not in CLIENT_TYPES:
             unused.left_out.record([reference.type])
             return []
-        return [self.name_of(declared(reference.type, reference.name, reference.namespace))]
+        return [self.name_of(_identify(reference.type, reference.name, reference.namespace))]
 
     def name_of(self, declared: DeclaredTool) -> str:
         return self._names.get(declared, declared.name)
@@ -169,7 +169,7 @@ class ToolRegistry:
         self._names[declared] = name
 
 
-def declared(kind: str, name: str, namespace: str | None) -> DeclaredTool:
+def _identify(kind: str, name: str, namespace: str | None) -> DeclaredTool:
     """Identify a tool by its type, name and namespace."""
     if kind in _BUILT_IN:
         return DeclaredTool(kind, None, f"{kind}_call")
@@ -195,10 +195,10 @@ def _flatten(wire: list[ResponsesTool]) -> list[tuple[DeclaredTool, ResponsesToo
     for namespace, tool in _with_namespaces(wire):
         if not tool.is_run_by_the_client:
             continue
-        known = declared(tool.type, tool.name, namespace)
-        if not known.name:
+        declared = _identify(tool.type, tool.name, namespace)
+        if not declared.name:
             raise RequestError("a tool has no `name`; on /v1/responses it stands beside `type`", param="tools")
-        flat.append((known, tool))
+        flat.append((declared, tool))
     return flat
 
 
@@ -208,18 +208,18 @@ def _qualified(tool: DeclaredTool) -> str:
     return f"{tool.namespace}__{tool.name}" if tool.namespace else tool.name
 
 
-def _translate(name: str, known: DeclaredTool, tool: ResponsesTool, deferred: bool) -> Tool:
-    if known == SEARCH:
+def _translate(name: str, declared: DeclaredTool, tool: ResponsesTool, deferred: bool) -> Tool:
+    if declared == SEARCH:
         return Tool(name, tool.description or _SEARCH_DESCRIPTION, tool.parameters or _SEARCH_PARAMETERS)
-    if known.is_built_in:
+    if declared.is_built_in:
         description, schema = vendor_tools.OPENAI[tool.type]
         if isinstance(tool.environment, _Environment) and tool.environment.skills:
             skills = jsontext.dumps(tool.environment.skills)
             description += f"\n\nTo use one of these skills, first read SKILL.md in its path: {skills}"
         return Tool(name, description, schema, deferred)
     description = tool.description or ""
-    if known.namespace:
-        description = f"[{known.namespace}] {description}"
+    if declared.namespace:
+        description = f"[{declared.namespace}] {description}"
     grammar = (tool.format or {}).get("definition")
     if grammar:
         description += f"\n\nThe input follows this grammar:\n{grammar}"

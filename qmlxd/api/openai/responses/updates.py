@@ -35,7 +35,7 @@ class ToolUpdate(Struct):
             registry.withdrawn.update(registry.selected_by(reference))
         entries = [*(self.replace or []), *(self.add or [])]
         definitions = [entry.definition for entry in entries if entry.definition]
-        shown = registry.show(definitions, redefine=True)
+        shown = registry.add_from_history(definitions, redefine=True)
         restored = {name for entry in entries if entry.reference for name in registry.selected_by(entry.reference)}
         registry.withdrawn -= restored
         lines = [f"[tool {name} is no longer available]" for name in sorted(before & registry.withdrawn)]
