@@ -25,7 +25,7 @@ class TextPiece(NamedTuple):
     """One or more content parts as text, with the images and documents whose placeholders it holds."""
 
     text: str
-    marked: bool = False  # with `cache_control`
+    marked: bool = False  # it ends at a cache breakpoint, such as `cache_control`
     images: tuple[ImagePart, ...] = ()
 
 
@@ -234,7 +234,7 @@ def join(texts: list[str]) -> str:
 
 
 def join_pieces(pieces: list[TextPiece]) -> TextPiece:
-    """Join pieces into one, for content within content such as a tool's result."""
+    """Join pieces into one, with the separators that a user's message would have."""
     message = message_of("user", pieces, None)
     return TextPiece(message.text, images=tuple(message.images))
 

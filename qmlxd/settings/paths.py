@@ -68,6 +68,7 @@ def history_file() -> Path:
 
 
 def images_file() -> Path:
+    """Return the file that caches the hashes of images."""
     return history_file().with_name("images.bin")
 
 

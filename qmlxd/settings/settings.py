@@ -28,9 +28,9 @@ DEFAULT_MODEL = MAC_DEFAULT_MODEL if APPLE_SILICON else "HuggingFaceTB/SmolLM2-1
 QMLX_VARIABLES = {"api_key": "QMLX_API_KEY", "cache_max_bytes": "QMLX_KV_CHECKPOINT_MAX_BYTES"}
 MODEL_SETTINGS = ("model", "mtp_model")  # each is a folder or a hub name
 _SWITCH_WORDS = {"on": True, "yes": True, "off": False, "no": False}
-MAX_NUM_SEQS = 16  # a pass has at most 32 rows, and this leaves half of them for drafts
+MAX_NUM_SEQS = 16  # a forward pass decodes at most 32 tokens, and this leaves half of them for drafts
 RESIDENT_CONTEXT = 8192  # tokens, by default: its memory is taken from what the large model leaves
-RESIDENT_NUM_SEQS = 4  # by default. With no checkpoints it preempts nobody, so a keystroke needs a slot of its own
+RESIDENT_NUM_SEQS = 4  # by default. A resident model cannot preempt, so an editor's completion needs a free slot
 _MIN_PENALTY = 0.01
 _NEVER = ("0", "0.0", "never", "off", "no", "false")
 # Control characters, line separators, changes of writing direction, and bytes that are not UTF-8.
@@ -38,8 +38,6 @@ _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udf
 
 Name = Annotated[str, Meta(min_length=1)]
 Precision = Literal["native", "int8", "int4"]
-
-
 DefaultThinking = Literal["auto", "on", "off", "low", "medium", "high"]
 
 

@@ -57,7 +57,7 @@ class ContentBlock(ContentPart):
     encrypted_content: Any = None
     is_error: Any = None
     status: Any = None
-    server_name: Any = None
+    server_name: Any = None  # this and the rest are only shown to the model, by `_record`
     mcp_server_name: Any = None
     tools: Any = None
     tabs: Any = None

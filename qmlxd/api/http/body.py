@@ -87,16 +87,16 @@ def too_large(how: str) -> RequestError:
 
 def exceeds_text_limit(data: bytes | bytearray) -> bool:
     """Whether JSON is over the limit even without its images and documents. Text costs far more to parse."""
-    images = 0
+    media_bytes = 0
     position = 0
-    while len(data) - images > MAX_BYTES_BESIDE_IMAGES >= position - images:
+    while len(data) - media_bytes > MAX_BYTES_BESIDE_IMAGES >= position - media_bytes:
         found = _MEDIA_FIELD.search(data, position, position + _SCAN_BYTES + _SCAN_OVERLAP)
         if found:
             position = max(data.find(b'"', found.end()), found.end())
-            images += position - found.start()
+            media_bytes += position - found.start()
         else:
             position += _SCAN_BYTES
-    return len(data) - images > MAX_BYTES_BESIDE_IMAGES
+    return len(data) - media_bytes > MAX_BYTES_BESIDE_IMAGES
 
 
 def parse(data: bytearray) -> Json:

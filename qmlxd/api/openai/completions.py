@@ -63,10 +63,11 @@ class Completions(Adapter):
     def read(self, body: Json) -> None:
         wire = validate_body(body, _CompletionsBody, _REFUSED)
         raw = wire.raw()
+        # A prompt that has its own FIM tokens is served as one with a suffix is.
         is_formatted = isinstance(raw, str) and fim.is_formatted(raw)
         self.request = wire.request(
             raw=raw,
-            suffix="" if is_formatted and wire.suffix is None else wire.suffix,  # that too is a keystroke
+            suffix="" if is_formatted and wire.suffix is None else wire.suffix,
             max_tokens=output_limit(max_tokens=wire.max_tokens),
             logprobs=wire.logprobs,
             prediction=predicted_text(wire.prediction),

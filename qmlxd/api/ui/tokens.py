@@ -100,7 +100,7 @@ def _read(file: Path) -> dict[str, float]:
 
 
 def _is_live(last_used: float, now: float) -> bool:
-    """A last use far in the future counts as expired too, or a clock that was set back would keep a token alive."""
+    """Whether a token has not expired. A last use far in the future has, or setting the clock back would keep it."""
     return abs(now - last_used) <= UNUSED_SECONDS
 
 

@@ -47,7 +47,7 @@ def examine(name: str | None = None, restore: bool = False) -> Iterator[Finding]
 
 
 def _examine_all(status: Status | None, restore: bool) -> Iterator[Finding]:
-    """`status` is the running daemon's, if there is one."""
+    """Check the whole installation. `status` is the running daemon's, if there is one."""
     service = _service_in_question(status)
     try:
         config = service.named_config() if service else client.options.config

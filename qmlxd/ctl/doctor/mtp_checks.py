@@ -1,4 +1,4 @@
-"""Names the published prediction head for each model that has none."""
+"""Names the published MTP module for each model that has none."""
 
 from collections.abc import Iterator
 

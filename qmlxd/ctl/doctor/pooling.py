@@ -20,6 +20,6 @@ def max_length(folder: Path, task: ModelTask, model: str) -> int:
 
 
 def verdict(folder: Path, task: ModelTask, model: str, weight_bytes: int) -> Finding:
-    """Raises as `max_length` does. Whether it fits depends on the conversation that runs beside it."""
+    """Describe the model, or raise as `max_length` does. Whether it fits depends on what runs beside it."""
     sizes = f"{format_bytes(weight_bytes)} of weights, and texts of up to {max_length(folder, task, model):,} tokens"
     return Finding("model", "ok", f"{model} is {TASK_WORDS[task]}: {sizes}")

@@ -29,6 +29,7 @@ def judge(what: str, folder: Path, chosen: Settings, config: str | None) -> Json
 
 
 def unless_refused(answer: Json, model: str) -> Json:
+    """Return a probe's answer, or raise UserError if it says that the model cannot be loaded."""
     if "refusal" in answer:
         raise cannot_load(model, answer["refusal"])
     return answer

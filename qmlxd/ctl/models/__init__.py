@@ -1,1 +1,4 @@
-"""What `qmlxctl models`, `pull`, `use` and `rm` do. Import the others only once `Setup.find` has run."""
+"""What `qmlxctl models`, `pull`, `use` and `rm` do.
+
+Call `Setup.find` before importing the other modules: they import the hub's library, which reads its variables once.
+"""

@@ -25,7 +25,7 @@ from qmlxd.settings.settings import Settings
 
 
 def pull(setup: Setup, typed: str, force: bool) -> Json:
-    """Returns the report of `qmlxctl pull`. A model that was on this disk already is served all the same."""
+    """Download a model unless it is on this disk, have it served, and return the report of `qmlxctl pull`."""
     disable_progress_bars()
     name, chosen = setup.resolve(typed)
     configured = {each.model for each in setup.settings.by_name().values()}
@@ -75,7 +75,7 @@ def _download(setup: Setup, model: str, is_named_mtp: bool) -> Path:
 
 
 def _pull_or_name_mtp(setup: Setup, chosen: Settings, folder: Path) -> str | None:
-    """Download the default model's prediction head. Returns the published head that a model still lacks."""
+    """Download the default model's MTP module. Returns the published one that a model still lacks."""
     mtp_name = missing_mtp(chosen.model, folder) if chosen.looks_for_mtp else None
     if not (mtp_name and chosen.downloads_mtp):
         return mtp_name
@@ -88,7 +88,7 @@ def _pull_or_name_mtp(setup: Setup, chosen: Settings, folder: Path) -> str | Non
 
 
 def _tell_the_daemon(name: str) -> bool:
-    """Return whether one runs. It may have started or stopped since the download began."""
+    """Have the daemon serve the model, and return whether one runs. That may have changed during the download."""
     with suppress(client.NotRunningError):
         client.call("read_pulled", None, model=name)
         return True

@@ -23,7 +23,7 @@ from qmlxd.telemetry import log
 
 
 def remove(setup: Setup, typed: str, confirm: Callable[[Json], None]) -> Json:
-    """Returns the report of `qmlxctl rm`. `confirm` gets it beforehand, and raises to leave all as it is."""
+    """Remove a model, and return the report of `qmlxctl rm`. `confirm` gets that first, and raises to call it off."""
     _, chosen = setup.resolve(typed)
     pulled = setup.pulled.find(chosen.model) if is_hub_name(chosen.model) else None
     if not pulled:

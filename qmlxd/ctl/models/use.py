@@ -24,7 +24,7 @@ _VARIABLE = "QMLXD_MODEL"
 
 
 def use(setup: Setup, typed: str) -> Json:
-    """Returns the report of `qmlxctl use`."""
+    """Make a model the default, and return the report of `qmlxctl use`."""
     name, chosen = setup.resolve(typed)
     # The daemon may have another HF_HOME than this shell.
     found_by_daemon = client.call("read_pulled", None)["folders"] if setup.status else {}
@@ -50,7 +50,7 @@ def use(setup: Setup, typed: str) -> Json:
 
 
 def _refuse_if_a_table_decides(setup: Setup, name: str) -> None:
-    """A table that has the default's served name replaces it, so `model` would change nothing."""
+    """Refuse if a table has the default's served name. It replaces the default, so `model` would change nothing."""
     written = setup.file_values()
     for table in written.get("models", ()):
         if table.name == written.get("served_model_name") != name and "model" in table.values:
@@ -105,7 +105,10 @@ def _keep_serving(setup: Setup, model: str, known_folder: str | None) -> None:
 
 
 def _tell_the_daemon(setup: Setup, name: str) -> bool:
-    """Return whether it has followed. It cannot if it is starting, or has not read the table or folder in question."""
+    """Change the running daemon's default, and return whether that worked.
+
+    It fails if the daemon is starting, or has not read the table or folder in question.
+    """
     if setup.status and setup.status.state == "ready":
         with suppress(UserError):
             client.call("use", None, name=name)

@@ -144,7 +144,7 @@ class Remains:
 
 
 def _place_of(name: str, pulled_to: str | None) -> Path | None:
-    """Find a model or a prediction head on this disk."""
+    """Find a model or an MTP module on this disk."""
     from qmlxd.models.locate import locate_mtp, locate_on_disk  # as above
 
     with suppress(UserError):
