@@ -14,6 +14,7 @@ import msgspec
 from qmlxd import __version__
 from qmlxd.core.errors import UserError
 from qmlxd.core.monitoring.status import Status
+from qmlxd.core.request import Json
 from qmlxd.ctl.launchd import diagnose, installed
 from qmlxd.daemon import sockets
 from qmlxd.settings import paths
@@ -21,8 +22,6 @@ from qmlxd.settings import paths
 if TYPE_CHECKING:
     from qmlxd.settings.settings import Settings
     from qmlxd.telemetry.history import HistoryDB
-
-Json = dict[str, Any]
 
 
 class NotRunningError(UserError):

@@ -63,7 +63,7 @@ class Completions(Adapter):
     def read(self, body: Json) -> None:
         wire = validate_body(body, _CompletionsBody, _REFUSED)
         raw = wire.raw()
-        # A prompt that has its own FIM tokens is served as one with a suffix is.
+        # A prompt with its own FIM tokens is an autocompletion too, which an empty suffix marks.
         is_formatted = isinstance(raw, str) and fim.is_formatted(raw)
         self.request = wire.request(
             raw=raw,

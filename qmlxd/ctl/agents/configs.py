@@ -23,9 +23,9 @@ from urllib.parse import urlsplit
 
 from qmlxd.core.errors import UserError
 from qmlxd.core.monitoring.status import Status
+from qmlxd.core.request import Json
 from qmlxd.ctl import interpreter
 from qmlxd.ctl.agents import codex_catalog, state_files
-from qmlxd.ctl.client import Json
 
 KEY_VARIABLE = "QMLXD_API_KEY"
 NO_KEY = "none"  # the clients insist on one

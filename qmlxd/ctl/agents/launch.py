@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from qmlxd.core.errors import UserError
+from qmlxd.core.request import Json
 from qmlxd.ctl.agents import claude_code, configs, state_files
 from qmlxd.ctl.agents.configs import KEY_VARIABLE, Target
-from qmlxd.ctl.client import Json
 
 # A user's config may give each of opencode's own agents a model of another provider.
 _OPENCODE_AGENTS = ("build", "plan", "general", "explore", "title", "summary", "compaction")

@@ -10,6 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from qmlxd.core.errors import UserError
+from qmlxd.core.request import Json
 from qmlxd.core.units import parse_bytes, parse_duration
 from qmlxd.ctl import client
 from qmlxd.ctl.launchd import installed
@@ -21,7 +22,7 @@ app = typer.Typer(no_args_is_help=True, help="Look at or clean the cache, with t
 CacheDir = Annotated[str | None, typer.Option(help="The cache folder, if it is not the daemon's.")]
 
 
-def maintain(cache_dir: str | None, action: str, *arguments: Any) -> client.Json:
+def maintain(cache_dir: str | None, action: str, *arguments: Any) -> Json:
     """Run a cache action through the daemon if it holds the folder, and else on the folder itself."""
     running = client.status_if_running()
     if cache_dir:
@@ -37,7 +38,7 @@ def maintain(cache_dir: str | None, action: str, *arguments: Any) -> client.Json
     return _maintain_stopped(root, action, *arguments)
 
 
-def _maintain_stopped(root: Path, action: str, *arguments: Any) -> client.Json:
+def _maintain_stopped(root: Path, action: str, *arguments: Any) -> Json:
     """Run a cache action with no daemon. `ls` and a dry run take no lock, so they work beside another command."""
     # numpy and structlog would slow every other command down.
     from qmlxd.store.admin import listing

@@ -7,6 +7,7 @@ import msgspec
 import typer
 
 from qmlxd.core.errors import UserError, printable
+from qmlxd.core.request import Json
 from qmlxd.ctl import client, wait
 from qmlxd.ctl.output import AsJson, note, show, warn
 
@@ -100,7 +101,7 @@ def rm(
     from qmlxd.ctl.models.remove import remove
     from qmlxd.ctl.views.models import removal_lines
 
-    def confirm(report: client.Json) -> None:
+    def confirm(report: Json) -> None:
         for line in removal_lines(report):
             print(printable(line), file=sys.stderr if as_json else sys.stdout, flush=True)
         if yes:

@@ -50,10 +50,7 @@ def examine(chosen: Settings, config: str | None, status: Status | None, restore
                 yield tool_calls.of_served(served.model, served.tools)
             yield _images(status.why_no_images)
         else:
-            plan = _plan(chosen, config)
-            yield _fit(msgspec.convert(plan, MemoryPlanStatus), chosen.model)
-            yield tool_calls.of_probe(chosen.model, plan)
-            yield _images(plan["why_no_images"])
+            yield from _of_plan(_plan(chosen, config), chosen.model)
     except NotDownloadedError:
         yield from _before_download(chosen, config)
         yield Finding("restore", "skip", "not checked", "Add --check-restore once the model is downloaded.")
@@ -80,9 +77,8 @@ def examine_other_models(chosen: Settings, config: str | None, status: Status | 
         try:
             folder = locate(settings.model, download=False)
             if (task := task_of(folder)) != "generate":
-                yield pooling.verdict(folder, task, settings.model, weight_bytes(folder))._replace(
-                    check=f"model {name}"
-                )
+                finding = pooling.verdict(folder, task, settings.model, weight_bytes(folder))
+                yield finding._replace(check=f"model {name}")
                 continue
             plan = _plan(settings, config)
             if name in known and known[name].error:
@@ -130,9 +126,7 @@ def examine_named(chosen: Settings, config: str | None, pulled_to: str | None, r
     except UserError as error:
         yield Finding("model", "fail", str(error), "Choose another; `qmlxctl models --recommended` lists some.")
         return
-    yield _fit(msgspec.convert(plan, MemoryPlanStatus), model)
-    yield tool_calls.of_probe(model, plan)
-    yield _images(plan["why_no_images"])
+    yield from _of_plan(plan, model)
     yield from _restore(located, config, None, restore)
 
 
@@ -146,6 +140,13 @@ def _plan(chosen: Settings, config: str | None) -> Json:
     if task != "generate":
         raise PoolingModelError(chosen.model, task)
     return unless_refused(inspect("plan", chosen, config), chosen.model)
+
+
+def _of_plan(plan: Json, model: str) -> Iterator[Finding]:
+    """Turn a probe's answer into findings on the model's fit, its tool calls and its images."""
+    yield _fit(msgspec.convert(plan, MemoryPlanStatus), model)
+    yield tool_calls.of_probe(model, plan)
+    yield _images(plan["why_no_images"])
 
 
 def _mtp_is_missing(chosen: Settings) -> bool:
