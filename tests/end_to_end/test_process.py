@@ -6,9 +6,7 @@ import signal
 import socket
 import subprocess
 import sys
-import sysconfig
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import openai
 import pytest
@@ -132,26 +130,13 @@ def test_what_stops_a_start_is_said_in_one_line(daemon, model, tmp_path):
 
 @pytest.fixture(scope="module")
 def venv(tmp_path_factory):
-    """An empty virtual environment. Both installs use it, so that the dependencies are installed once."""
+    """An empty virtual environment. Both installs use it, so that the dependencies are compiled once."""
     if not UV or not (ROOT / ".git").exists():
         pytest.skip("needs uv and a git checkout; `make test` has the first")
     folder = tmp_path_factory.mktemp("venv")
     subprocess.run([UV, "venv", "--quiet", "--python", sys.executable, folder], check=True)
     yield folder
     shutil.rmtree(folder)
-
-
-def share_bytecode(venv):
-    """Spare another environment compiling the libraries that we have imported. Python ignores what is stale."""
-    ours = Path(sysconfig.get_path("purelib"))
-    theirs = Path(sysconfig.get_path("purelib", vars={"base": venv}))
-    for module in list(sys.modules.values()):
-        compiled = Path(getattr(module, "__dict__", {}).get("__cached__") or "")
-        if compiled.is_relative_to(ours) and compiled.exists():
-            twin = theirs / compiled.relative_to(ours)
-            if twin.parent.parent.exists():  # a folder would pass for a package that was never installed
-                twin.parent.mkdir(exist_ok=True)
-                shutil.copyfile(compiled, twin)
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
@@ -162,7 +147,6 @@ def test_it_serves_when_installed_outside_the_checkout(model, tmp_path, venv, so
         (package,) = tmp_path.glob("*.whl")
     install = [UV, "pip", "install", "--quiet", "--reinstall-package", "qmlxd", "--python", venv / "bin/python"]
     subprocess.run([*install, package], check=True)
-    share_bytecode(venv)
     with Daemon(model, tmp_path / "home", command=[venv / "bin/qmlxd"]) as daemon:
         assert ask(daemon, [user("CUE_HELLO")]).text == "Hello there."
         assert ask(daemon, [user("CUE_HELLO")]).computed <= TAIL
