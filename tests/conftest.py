@@ -8,6 +8,7 @@ import mlx.core as mx
 import psutil
 import pytest
 import structlog
+from cachetools import cached
 from hypothesis import HealthCheck, settings
 from structlog.dev import ConsoleRenderer, plain_traceback
 from structlog.processors import add_log_level
@@ -131,6 +132,18 @@ def cold(model, tmp_path_factory):
 
     def ask(messages, **fields):
         with Local(model, tmp_path_factory.mktemp("cold")) as local:
+            return local.ask(messages, **fields)
+
+    return ask
+
+
+@pytest.fixture(scope="module")
+def undrafted(model, tmp_path_factory):
+    """Answers a request with no drafts and nothing cached, once for all the tests of a file that ask it."""
+
+    @cached({}, key=lambda messages, **fields: repr((messages, fields)))
+    def ask(messages, **fields):
+        with Local(model, tmp_path_factory.mktemp("undrafted") / "cache", speculation="off") as local:
             return local.ask(messages, **fields)
 
     return ask

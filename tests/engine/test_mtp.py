@@ -8,7 +8,6 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 import pytest
-from cachetools import cached
 from mlx_lm.models.cache import KVCache
 from mlx_lm.utils import load_model
 from structlog.testing import capture_logs
@@ -151,18 +150,6 @@ def with_mtp(model, tmp_path_factory):
     folder = shutil.copytree(model, tmp_path_factory.mktemp("head") / "model")
     add_mtp(folder)
     return folder
-
-
-@pytest.fixture(scope="module")
-def undrafted(model, tmp_path_factory):
-    """Answers a request with no drafts and nothing cached."""
-
-    @cached({}, key=lambda messages, **fields: json.dumps([messages, fields]))
-    def ask(messages, **fields):
-        with Local(model, tmp_path_factory.mktemp("undrafted") / "cache", speculation="off") as local:
-            return local.ask(messages, **fields)
-
-    return ask
 
 
 @pytest.mark.parametrize("fields", [{}, {"temperature": 0.7, "seed": 1}, {"temperature": 20, "top_k": 0, "seed": 1}])

@@ -94,21 +94,6 @@ def same(ours, theirs):
     return max(distance(reply, plain_reply), distance(follow_up, plain_follow_up)) < 1e-3
 
 
-@pytest.fixture(scope="module")
-def undrafted(model, tmp_path_factory):
-    """Answers a request with no drafts and nothing cached, once for all the cases that ask it."""
-    replies = {}
-
-    def ask(messages, **fields):
-        key = repr((messages, fields))
-        if key not in replies:
-            with Local(model, tmp_path_factory.mktemp("undrafted") / "cache", speculation="off") as local:
-                replies[key] = local.ask(messages, **fields)
-        return replies[key]
-
-    return ask
-
-
 @pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 def test_drafts_change_nothing_unless_the_rollback_is_skipped(
     model, tmp_path, monkeypatch, short_loops, undrafted, case
