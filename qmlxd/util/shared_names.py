@@ -10,9 +10,12 @@ import structlog
 from qmlxd.util.system.files import write_atomically
 
 log = structlog.get_logger()
-# How ours begin: `weights.json` with a file's size and time, `costs.json` with a profile's key, and `sessions.json`
-# with a session's setting.
-_FIRST_ENTRY = re.compile(rb'\{(\}|".*?(": "\d+[ ,]\d+[ ,]\d+ |, head of \d+ bytes, |":\{"(pinned|priority)":))')
+_FIRST_ENTRY = re.compile(
+    rb"\{\}\s*\Z"
+    rb'|\{"/.*?": "\d+[ ,]\d+[ ,]\d+ '  # `weights.json`: a file's absolute path, size and time
+    rb'|\{".*?, head of \d+ bytes, '  # `costs.json`: a profile's key
+    rb'|\{".*?":\{"(pinned":true|priority":"(high|low)")'  # `sessions.json`: a session's setting
+)
 _FIRST_ENTRY_BYTES = 4096
 _CUT_SHORT = re.compile(rb'\0*|\{"[^"]*')  # what a crash can leave of ours: zeros, or a part of the first key
 

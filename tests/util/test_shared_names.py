@@ -16,6 +16,9 @@ THEIRS = [
     '\ufeff{\r\n  "bias": "low"\r\n}\r\n',
     '// by month\n{"may": 1200,}',
     '{"may": 1200}\n{"june": 1250}\n',
+    '{}\n{"june": 1250}\n',
+    '{"unit": "1,000,000 tokens", "price": 3}',
+    '{"todo":{"priority":1}}',
 ]
 
 
