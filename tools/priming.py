@@ -1,15 +1,15 @@
-"""Measure what priming the prediction head adds to a prefill.
+"""Measure what priming the MTP module adds to a prefill.
 
     python -m tools.priming [--tokens N]
 
 The model is random, and has Qwen3.8-27B's 64 layers at a sixteenth of each width. So attention has the share of the
 work that it has on the 27B at 16 times the tokens.
 
-Each chunk is timed in two parts: the model's own cache, and then what only the head needs, which includes the rest of
-the model's last layer. Two separate prefills would differ by more than that from noise alone.
+Each chunk is timed in two parts: the model's own cache, and then what only the module needs, which includes the rest
+of the model's last layer. Two separate prefills would differ by more than that from noise alone.
 
 That layer's attention grows with the context, so priming adds 2.1% at 16k and 3.3% at 64k. oMLX reports that a primed
-head accepts 80 to 84% of its drafts on code, against 70 to 72%.
+module accepts 80 to 84% of its drafts on code, against 70 to 72%.
 """
 
 import argparse
@@ -40,8 +40,8 @@ def build(folder):
     (folder / "config.json").write_text(json.dumps(config))
     model = qwen3_5.Model(qwen3_5.ModelArgs.from_dict(config))
     mx.save_safetensors(str(folder / "model.safetensors"), dict(tree_flatten(model.parameters())))
-    head = MTPModule(model.language_model.args)
-    mx.save_safetensors(str(folder / "mtp.safetensors"), dict(tree_flatten(head.parameters())))
+    mtp = MTPModule(model.language_model.args)
+    mx.save_safetensors(str(folder / "mtp.safetensors"), dict(tree_flatten(mtp.parameters())))
 
 
 def time_chunks(engine, tokens):
@@ -52,7 +52,7 @@ def time_chunks(engine, tokens):
     priming = []
 
     def timed_record(inputs, hidden):
-        mx.eval([leaf.state for leaf in sequence.leaves])  # all that a prefill without the head computes
+        mx.eval([leaf.state for leaf in sequence.leaves])  # all that a prefill without MTP computes
         started = time.perf_counter()
         record(inputs, hidden)
         mx.eval(sequence.mtp.arrays())
@@ -79,7 +79,7 @@ def main():
         engine.load()
         time_chunks(engine, tokens[:64])  # compiles the kernels
         whole, priming = time_chunks(engine, tokens)
-    print(f"With the head / without: {whole.sum() / (whole - priming).sum():.3f}, of {whole.sum():.1f} s")
+    print(f"With MTP / without: {whole.sum() / (whole - priming).sum():.3f}, of {whole.sum():.1f} s")
     print("By chunk:", *(f"{ratio:.3f}" for ratio in whole / (whole - priming)))
 
 
