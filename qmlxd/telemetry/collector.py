@@ -134,18 +134,16 @@ class StatsCollector:
             log.info("miss", id=request.id, cause=miss.cause, **where, restored=miss.restored, to_compute=miss.tokens)
 
     def record_end(self, request: Progress) -> None:
-        with self._lock:
-            if request.is_benchmark:
+        if request.is_benchmark:
+            with self._lock:
                 self._open_of_benchmark.pop(request.id, None)
-                return
+            return
+        self.metrics.count_request(request)
+        with self._lock:  # in one step, or a snapshot could find the request neither open nor recent
             self._open.pop(request.id, None)
             self._totals = self._totals.plus(request)
-        self.metrics.count_request(request)
-        if not request.is_ephemeral:
-            self._remember(request)
-
-    def _remember(self, request: Progress) -> None:
-        with self._lock:
+            if request.is_ephemeral:
+                return
             self._recent.append(request)
             if request.miss:
                 self._missed.append(request)
