@@ -85,6 +85,12 @@ def no_daemon_is_left_running():
     assert not daemons_started_here() and not multiprocessing.active_children()
 
 
+@pytest.fixture(scope="module", autouse=True)
+def compilation_on():
+    """Starts each file with `mx.compile` on. On a CPU, a model of mlx-vlm's turns it off for the whole process."""
+    mx.enable_compile()
+
+
 @pytest.fixture(scope="session")
 def model(tmp_path_factory):
     """The scripted hybrid model, with Qwen3.5's own template when it is at hand."""

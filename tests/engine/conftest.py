@@ -1,5 +1,3 @@
-import os
-
 import mlx.core as mx
 import pytest
 
@@ -25,5 +23,4 @@ def no_compiler():
     """On a CPU, each new shape of a compiled function would run the C++ compiler."""
     mx.disable_compile()
     yield
-    if not os.environ.get("MLX_DISABLE_COMPILE"):
-        mx.enable_compile()
+    mx.enable_compile()

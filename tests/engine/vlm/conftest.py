@@ -16,7 +16,5 @@ def model_of(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def not_compiled():
-    """As the engine has it for these models on a CPU, but for their references too, and for no other test."""
+    """As the engine has it for these models on a CPU, but for their references too."""
     mx.disable_compile()
-    yield
-    mx.enable_compile()
