@@ -15,6 +15,7 @@ from qmlxd.core.errors import TransientError, UserError, one_line, with_network_
 from qmlxd.core.monitoring.status import DownloadStatus
 from qmlxd.models.config import read_json
 from qmlxd.models.downloads.hub import OTHER_RUNTIMES, OnFetch, fetch_snapshot
+from qmlxd.models.safetensors_header import declared_size, read_header
 from qmlxd.util.system import volumes
 
 WEIGHT_FILES = "model*.safetensors"
@@ -195,6 +196,16 @@ def missing_shard(folder: Path, trust_numbers: bool = True) -> str | None:
         return None
     counts = Counter(int(total) for file in present for total in _SHARD_NUMBER.findall(file))
     return "full set of weight files" if any(count < total for total, count in counts.items()) else None
+
+
+def damaged_shard(folder: Path) -> str | None:
+    """Name a weight file that is cut short, or has no header that can be read."""
+    for name in sorted(_files(folder, WEIGHT_FILES)):
+        file = folder / name
+        with suppress(OSError):
+            if not read_header(file).tensors or file.stat().st_size < declared_size(file):
+                return name
+    return None
 
 
 def _files(folder: Path, pattern: str) -> set[str]:

@@ -25,3 +25,16 @@ def read_header(path: Path) -> SafetensorsHeader:
             tensors = {}
     tensors.pop("__metadata__", None)
     return SafetensorsHeader(_LENGTH_BYTES + length, tensors)
+
+
+def declared_size(path: Path) -> int:
+    """Return the least size that a safetensors file's header allows."""
+    with path.open("rb") as file:
+        if file.read(9)[8:] != b"{":  # so its first bytes are no length
+            return 9
+    header = read_header(path)
+    try:
+        data_bytes: int = max(entry["data_offsets"][1] for entry in header.tensors.values())
+    except (ValueError, LookupError, TypeError):
+        data_bytes = 0
+    return header.data_start + data_bytes

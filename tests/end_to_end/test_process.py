@@ -124,8 +124,9 @@ def test_what_stops_a_start_is_said_in_one_line(daemon, model, tmp_path):
     assert "no config.json" in refusal(tmp_path, tmp_path)
     assert "nobody/nothing" in refusal(tmp_path, "nobody/nothing", HF_HUB_OFFLINE="1")
     broken = shutil.copytree(model, tmp_path / "broken")
-    (broken / "model.safetensors").write_bytes(b"not weights")
-    assert "cannot load the model" in refusal(tmp_path, broken)
+    for content in (b"not weights", (model / "model.safetensors").read_bytes()[:-1]):
+        (broken / "model.safetensors").write_bytes(content)
+        assert f"cannot load the model in {broken}: model.safetensors is cut short" in refusal(tmp_path, broken)
 
 
 @pytest.fixture(scope="module")

@@ -23,6 +23,7 @@ from qmlxd.engine.mtp.loader import MTPLoader, find_mtp
 from qmlxd.engine.protocol import ModelInfo, only
 from qmlxd.engine.runner import ModelRunner
 from qmlxd.models.config import text_config_of
+from qmlxd.models.locate import damaged_shard
 from qmlxd.settings.settings import Settings
 
 # A prefill chunk is also the longest that another session waits. A CPU gains nothing from larger ones.
@@ -113,7 +114,9 @@ def _load(folder: Path) -> tuple[Architecture, Any, mx.array]:
     except UserError as error:  # whole, since it may end in a command
         raise UserError(f"cannot load the model in {folder}: {error}") from error
     except _MODEL_ERRORS as error:
-        raise UserError(f"cannot load the model in {folder}: {one_line(error)}") from error
+        shard = damaged_shard(folder)  # MLX's error may not name the file
+        cause = f"{shard} is cut short or damaged" if shard else one_line(error)
+        raise UserError(f"cannot load the model in {folder}: {cause}") from error
 
 
 def _apply_shard(whole: Architecture, shard: Shard) -> tuple[Architecture, Any, mx.array]:

@@ -10,7 +10,7 @@ from qmlxd.core.monitoring.status import DownloadStatus
 from qmlxd.models.config import read_json
 from qmlxd.models.downloads.hub import OTHER_RUNTIMES, OnFetch, discard, fetch_snapshot, listed_sizes
 from qmlxd.models.locate import MODEL_PATTERNS, MTP_PATTERNS, WEIGHT_FILES, missing_shard, translate_hub_errors
-from qmlxd.models.safetensors_header import read_header
+from qmlxd.models.safetensors_header import declared_size
 from qmlxd.models.task import task_of
 from qmlxd.models.text_files import has_template
 
@@ -35,7 +35,7 @@ def complete_snapshot(name: str, folder: Path, status: DownloadStatus, on_fetch:
     if (table := _table_file(folder)) and not (folder / table).is_file():
         raise UserError(f"{name} is not whole: its n-gram table is in {table}, which the hub did not give")
     for file in folder.glob(WEIGHT_FILES):
-        if file.is_file() and file.stat().st_size < _declared_size(file):
+        if file.is_file() and file.stat().st_size < declared_size(file):
             raise UserError(f"{name} is not whole: {file.name} is cut short, and the hub gave no whole one")
 
 
@@ -45,7 +45,7 @@ def _fetch_the_rest(
     """Download the missing files, and again the weight files that are cut short."""
     for file in folder.glob(WEIGHT_FILES):
         is_short = file.is_file() and file.stat().st_size < sizes.get(file.name, 0)
-        if is_short and file.stat().st_size != _declared_size(file):  # or it is somebody's edit
+        if is_short and file.stat().st_size != declared_size(file):  # or it is somebody's edit
             discard(name, file)
     try:
         fetch_snapshot(name, MODEL_PATTERNS + MTP_PATTERNS, folder.name, status, on_fetch)
@@ -64,16 +64,3 @@ def _table_file(folder: Path) -> str:
             data_file = read_json(folder / manifest).get("data_file")
             return str(Path(manifest).parent / data_file) if isinstance(data_file, str) else ""
     return ""
-
-
-def _declared_size(path: Path) -> int:
-    """Return the least size that a safetensors file's header allows."""
-    with path.open("rb") as file:
-        if file.read(9)[8:] != b"{":  # so its first bytes are no length
-            return 9
-    header = read_header(path)
-    try:
-        data_bytes: int = max(entry["data_offsets"][1] for entry in header.tensors.values())
-    except (ValueError, LookupError, TypeError):
-        data_bytes = 0
-    return header.data_start + data_bytes
