@@ -11,6 +11,7 @@ from qmlxd.api.handler import json_response
 from qmlxd.core.errors import RequestError
 from qmlxd.core.events import Arguments, CallStart, Done, Usage, merged
 from qmlxd.core.request import Request, Tool, ToolChoice
+from qmlxd.reply.arguments.patterns import Patterns
 from qmlxd.reply.grammar.constraint import constraint_of, write
 from qmlxd.reply.parser import StreamParser
 from tests.support.replies.generated_schemas import STYLES, Generator
@@ -166,6 +167,14 @@ def test_a_pattern_that_cannot_be_run_is_ignored(pattern):
     schema = {"properties": {"x": {"items": TEXT | {"pattern": pattern}}}}
     arguments = {"x": [f"{'a' * 40}{n}" for n in range(500)]}
     assert json.loads(arguments_text(schema, [in_qwen(arguments)], strict=True)) == arguments
+
+
+def test_the_patterns_of_a_call_share_one_budget():
+    patterns = Patterns()
+    assert patterns.search("a", "a")
+    for _ in range(20):  # a timeout counts other threads' time too, so one search may leave some of the budget
+        assert patterns.search("^(a|a)+$", "a" * 40 + "!") is None
+    assert patterns.search("a", "a") is None
 
 
 @pytest.mark.parametrize("body", ['{"path": "a" "n": 1}', '{"path": a.txt}', "path=a.txt"])
