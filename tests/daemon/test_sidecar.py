@@ -1,4 +1,4 @@
-"""The small models' process: one daemon, whose tests run in order, since each start of the child costs seconds."""
+"""The small models' process: the tests share one daemon, and its child where they can, since a start costs seconds."""
 
 import json
 import signal
@@ -45,7 +45,7 @@ ENDLESS = {"model": "coder", "prompt": "def", "max_tokens": 8000, "ignore_eos": 
 
 
 @pytest.fixture(scope="module")
-def daemon(model, tmp_path_factory):
+def shared_daemon(model, tmp_path_factory):
     home = tmp_path_factory.mktemp("home")
     family_models.build("qwen3_moe", model, home / "coder", max_position_embeddings=32768)
     for name in ("qwen-embedder", "Qwen3-Reranker-tied"):
@@ -59,8 +59,30 @@ def daemon(model, tmp_path_factory):
     (home / "config.toml").write_text(text.replace('"./coder"', '"./coder"\nresident = true'))
     flags = ("--served-model-name", "large", "--max-context", 60_000)
     with Daemon(model, home, *flags, command=COMMAND, env={"QMLXD_API_KEY": KEY}) as it:
-        it.http.headers["Authorization"] = f"Bearer {KEY}"
         yield it
+
+
+@pytest.fixture
+def daemon(shared_daemon):
+    """The shared daemon, started again if a test has killed it."""
+    if shared_daemon.process.poll() is not None:
+        shared_daemon.start()
+    shared_daemon.http.headers["Authorization"] = f"Bearer {KEY}"
+    return shared_daemon
+
+
+@pytest.fixture
+def child(daemon):
+    """The sidecar's process, with the coder and the embedder loaded."""
+    complete(daemon, "def")
+    embed(daemon)
+    return psutil.Process(sidecar(daemon)["pid"])
+
+
+@pytest.fixture
+def no_child(daemon):
+    if sidecar(daemon):
+        let_the_child_idle(daemon)
 
 
 def embed(daemon, texts="a short text", model="embedder"):
@@ -95,6 +117,13 @@ def wait_for_end(process):
     wait_until(has_ended, what="the sidecar to end")
 
 
+def let_the_child_idle(daemon):
+    child = psutil.Process(sidecar(daemon)["pid"])
+    (daemon.home / "idle").touch()
+    wait_for_end(child)
+    (daemon.home / "idle").unlink()
+
+
 @contextmanager
 def endless_reply(daemon):
     with daemon.http.stream("POST", "/v1/completions", json=ENDLESS) as response:
@@ -126,14 +155,14 @@ def last_error(lines):
         ("rerank", {"model": "other", "query": "a", "documents": ["b"]}, 404, "choose one of reranker"),
     ],
 )
-def test_a_model_of_another_task_is_refused_and_starts_nothing(daemon, route, body, status, says):
+def test_a_model_of_another_task_is_refused_and_starts_nothing(daemon, no_child, route, body, status, says):
     response = daemon.http.post(f"/v1/{route}", json=body)
     assert response.status_code == status
     assert says in response.json()["error"]["message"]
     assert not sidecar(daemon)
 
 
-def test_small_models_are_listed_with_their_sizes_before_the_process_starts(daemon):
+def test_small_models_are_listed_with_their_sizes_before_the_process_starts(daemon, no_child):
     cards = {
         card["id"]: (card["task"], card["context_length"]) for card in daemon.http.get("/v1/models").json()["data"]
     }
@@ -147,6 +176,9 @@ def test_small_models_are_listed_with_their_sizes_before_the_process_starts(daem
 
 
 def test_small_models_answer_while_the_large_one_is_held_and_share_one_process(daemon):
+    daemon.admin("load", name="large")
+    embed(daemon, model="mpnet")
+    num_loads = daemon.metrics()["qmlx_model_loads_total"]
     with ThreadPoolExecutor() as threads:
         with held_at(daemon, 256):
             turn = threads.submit(ask, daemon, [user(prose(600))])
@@ -162,7 +194,7 @@ def test_small_models_answer_while_the_large_one_is_held_and_share_one_process(d
     assert not child.net_connections("inet")
     assert KEY not in str([child.cmdline(), child.environ()])
     metrics = daemon.metrics()
-    assert (metrics["qmlx_model_loads_total"], metrics["qmlx_sidecar_models_loaded"]) == (1, 3)
+    assert (metrics["qmlx_model_loads_total"], metrics["qmlx_sidecar_models_loaded"]) == (num_loads, 3)
     assert "coder, embedder, reranker" in daemon.ctl("status").stdout
 
 
@@ -184,12 +216,13 @@ def test_a_resident_model_serves_every_generating_route(daemon):
     assert daemon.metrics()["qmlx_generated_tokens_total"] == before
 
 
-def test_keystrokes_compute_what_has_changed_and_write_nothing(daemon):
+def test_keystrokes_compute_what_has_changed_and_write_nothing(daemon, child):
     def on_disk():
         files = {path: (path.stat().st_mtime_ns, path.stat().st_size) for path in daemon.home.rglob("*")}
-        processes = [psutil.Process(pid) for pid in (daemon.process.pid, sidecar(daemon)["pid"])]
+        processes = [psutil.Process(pid) for pid in (daemon.process.pid, child.pid)]
         return files, [each.io_counters().write_bytes for each in processes if hasattr(each, "io_counters")]
 
+    daemon.admin("load", name="large")
     daemon.settle()
     before = on_disk()
     above, below = list(range(10, 310)), list(range(400, 420))
@@ -205,9 +238,7 @@ def test_keystrokes_compute_what_has_changed_and_write_nothing(daemon):
     assert on_disk() == before
 
 
-def test_a_request_stops_at_a_hang_up_or_a_cancel_and_holds_up_no_other(daemon):
-    child = psutil.Process(sidecar(daemon)["pid"])
-
+def test_a_request_stops_at_a_hang_up_or_a_cancel_and_holds_up_no_other(daemon, child):
     def wait_until_the_child_rests():
         wait_until(lambda: not sidecar(daemon)["requests"])
         wait_until(lambda: child.cpu_percent(0.1) < 20, seconds=5)
@@ -227,8 +258,7 @@ def test_a_request_stops_at_a_hang_up_or_a_cancel_and_holds_up_no_other(daemon):
     wait_until_the_child_rests()
 
 
-def test_small_models_give_way_to_a_long_conversation_and_are_refused_beside_it(daemon):
-    child = psutil.Process(sidecar(daemon)["pid"])
+def test_small_models_give_way_to_a_long_conversation_and_are_refused_beside_it(daemon, child):
     with ThreadPoolExecutor() as threads, held_at(daemon, 0), endless_reply(daemon) as (_, lines):
         turn = threads.submit(daemon.http.post, "/v1/completions", json={"prompt": [5] * 59_000})
         assert last_error(lines)["code"] == "insufficient_memory"
@@ -242,7 +272,7 @@ def test_small_models_give_way_to_a_long_conversation_and_are_refused_beside_it(
     wait_until(lambda: all(model["fits"] for model in daemon.admin("status")["models"] if model["context"]))
 
 
-def test_a_crash_fails_only_the_sidecars_requests_and_a_waiting_one_can_be_cancelled(daemon):
+def test_a_crash_fails_only_the_sidecars_requests_and_a_waiting_one_can_be_cancelled(daemon, no_child):
     with ThreadPoolExecutor() as threads:
         cancelled = threads.submit(embed, daemon)
         child = psutil.Process(wait_until(lambda: (sidecar(daemon) or {}).get("pid")))
@@ -260,21 +290,20 @@ def test_a_crash_fails_only_the_sidecars_requests_and_a_waiting_one_can_be_cance
     assert daemon.metrics()["qmlx_sidecar_planned_bytes"] == 0
 
 
-def test_the_next_request_starts_it_again_with_the_large_model_unloaded_and_it_ends_when_idle(daemon):
+def test_the_next_request_starts_it_again_with_the_large_model_unloaded_and_it_ends_when_idle(daemon, no_child):
+    daemon.admin("load", name="large")
     assert report(daemon, "unload") == {"unloaded": "large"}
     assert embed(daemon).status_code == 200
     assert states(daemon)["large"] == "unloaded"
-    child = psutil.Process(sidecar(daemon)["pid"])
-    (daemon.home / "idle").touch()
-    wait_for_end(child)
-    (daemon.home / "idle").unlink()
+    let_the_child_idle(daemon)
     assert (states(daemon)["embedder"], sidecar(daemon)) == ("unloaded", None)
 
 
-def test_it_ends_with_a_daemon_that_is_killed(daemon):
+def test_it_ends_with_a_daemon_that_is_killed(daemon, no_child):
     with ThreadPoolExecutor() as threads:
         request = threads.submit(embed, daemon)
         child = psutil.Process(wait_until(lambda: (sidecar(daemon) or {}).get("pid")))
         daemon.process.send_signal(signal.SIGKILL)
         wait_for_end(child)
         assert isinstance(request.exception(), httpx.TransportError)
+    daemon.stop(signal.SIGKILL)

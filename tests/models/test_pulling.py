@@ -130,6 +130,10 @@ def test_with_the_daemon_down_rm_and_prune_leave_the_checkpoints_of_a_model_with
     assert "first remove that table" in mac.ctl("rm", "--yes", TWIN).stderr
     assert TWIN in {tree["model"] for tree in mac.account.report("cache", "ls")["trees"]}
 
+    mac.config.write_text(before)
+    restart(mac)
+    assert mac.account.report("rm", "--yes", TWIN)["checkpoint_bytes"] > 0
+
 
 def test_an_embedding_model_is_pulled_without_its_copies_and_is_no_default(mac, tmp_path):
     sizes = dict.fromkeys(["vocab_size", "hidden_size", "intermediate_size", "num_attention_heads"], 8)
