@@ -115,7 +115,7 @@ def _load(folder: Path) -> tuple[Architecture, Any, mx.array]:
         raise UserError(f"cannot load the model in {folder}: {error}") from error
     except _MODEL_ERRORS as error:
         shard = damaged_shard(folder)  # MLX's error may not name the file
-        cause = f"{shard} is cut short or damaged" if shard else one_line(error)
+        cause = f"{shard} is cut short or damaged ({one_line(error)})" if shard else one_line(error)
         raise UserError(f"cannot load the model in {folder}: {cause}") from error
 
 

@@ -15,7 +15,10 @@ def open_weights(folder: Path, subfolder: str = "") -> Weights:
     files = sorted((folder / subfolder).glob(WEIGHT_FILES))
     if not files:
         raise UserError(f"it has no {Path(subfolder, 'model.safetensors')}")
-    try:
-        return {name: tensor for file in files for name, tensor in cast(Weights, mx.load(file)).items()}
-    except (RuntimeError, ValueError) as error:
-        raise UserError(f"its weights cannot be read: {one_line(error)}") from error
+    weights: Weights = {}
+    for file in files:
+        try:
+            weights |= cast(Weights, mx.load(file))
+        except (RuntimeError, ValueError) as error:
+            raise UserError(f"its {file.relative_to(folder)} cannot be read: {one_line(error)}") from error
+    return weights

@@ -85,7 +85,7 @@ def test_a_missing_file_is_named(copy_of, file):
 def test_a_damaged_file_is_never_taken_for_a_missing_one(copy_of, file):
     folder = copy_of("bert-embedder")
     (folder / file).write_bytes((folder / file).read_bytes()[:20])
-    with pytest.raises(UserError, match="cannot be read"):
+    with pytest.raises(UserError, match=f"{file} cannot be read"):
         load(folder)
 
 
