@@ -11,7 +11,6 @@ from qmlxd.api.handler import json_response
 from qmlxd.core.errors import RequestError
 from qmlxd.core.events import Arguments, CallStart, Done, Usage, merged
 from qmlxd.core.request import Request, Tool, ToolChoice
-from qmlxd.reply.arguments.patterns import Patterns
 from qmlxd.reply.grammar.constraint import constraint_of, write
 from qmlxd.reply.parser import StreamParser
 from tests.support.replies.generated_schemas import STYLES, Generator
@@ -170,11 +169,13 @@ def test_a_pattern_that_cannot_be_run_is_ignored(pattern):
 
 
 def test_the_patterns_of_a_call_share_one_budget():
-    patterns = Patterns()
-    assert patterns.search("a", "a")
-    for _ in range(20):  # a timeout counts other threads' time too, so one search may leave some of the budget
-        assert patterns.search("^(a|a)+$", "a" * 40 + "!") is None
-    assert patterns.search("a", "a") is None
+    # A timeout counts other threads' time too, so one search may leave some of the budget.
+    slow = {f"x{n}": TEXT | {"pattern": "^(a|a)+$"} for n in range(20)}
+    last = {"last": TEXT | {"pattern": "^b$"}}
+    with pytest.raises(RequestError):
+        arguments_text({"properties": last}, [in_qwen({"last": "a"})], strict=True)
+    arguments = dict.fromkeys(slow, "a" * 40 + "!") | {"last": "a"}
+    assert json.loads(arguments_text({"properties": slow | last}, [in_qwen(arguments)], strict=True)) == arguments
 
 
 @pytest.mark.parametrize("body", ['{"path": "a" "n": 1}', '{"path": a.txt}', "path=a.txt"])
