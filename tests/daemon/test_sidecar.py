@@ -59,6 +59,7 @@ def shared_daemon(model, tmp_path_factory):
     (home / "config.toml").write_text(text.replace('"./coder"', '"./coder"\nresident = true'))
     flags = ("--served-model-name", "large", "--max-context", 60_000)
     with Daemon(model, home, *flags, command=COMMAND, env={"QMLXD_API_KEY": KEY}) as it:
+        assert not psutil.Process(it.process.pid).children(), "a daemon starts without its sidecar"
         yield it
 
 
@@ -83,6 +84,7 @@ def child(daemon):
 def no_child(daemon):
     if sidecar(daemon):
         let_the_child_idle(daemon)
+    wait_until(lambda: not psutil.Process(daemon.process.pid).children())  # a zombie is listed until it is reaped
 
 
 def embed(daemon, texts="a short text", model="embedder"):
