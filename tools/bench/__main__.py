@@ -20,23 +20,9 @@ from qmlxd.engine import device
 from qmlxd.models.locate import locate
 from qmlxd.telemetry import log
 from tools import scripted_model
-from tools.bench import (
-    cluster,
-    documents,
-    drafts,
-    embeddings,
-    images,
-    neighbours,
-    oversize,
-    rows,
-    serving,
-    store,
-    streams,
-    switches,
-    turns,
-    waits,
-    window,
-)
+from tools.bench import cluster, embeddings, neighbours, rows, serving, store, switches, turns, waits
+from tools.bench.decoding import drafts, streams, window
+from tools.bench.inputs import documents, images, oversize
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GROUPS = {

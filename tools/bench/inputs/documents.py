@@ -8,7 +8,7 @@ from itertools import count
 
 from qmlxd.api.http import body
 from qmlxd.api.openai.chat import Chat
-from tools.bench.images import warm_turns
+from tools.bench.inputs.images import warm_turns
 from tools.bench.rows import Row, timed
 from tools.bench.serving import ours
 from tools.replay import user

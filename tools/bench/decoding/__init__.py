@@ -1,0 +1,1 @@
+"""Decoding speed: drafts, several streams at once, and the attention window."""

@@ -1,0 +1,1 @@
+"""What large inputs cost: PDFs, images, and requests past a limit."""
