@@ -63,6 +63,12 @@ def cluster(mode, halvable, tmp_path_factory):
         yield cluster
 
 
+@pytest.fixture
+def empty_cache(cluster):
+    """For a restore that must be exact: a prefix that another prompt has saved may be rounded differently."""
+    assert cluster.ctl("cache", "clear", "--yes").returncode == 0
+
+
 @pytest.fixture(scope="module")
 def preempting(mode, halvable, tmp_path_factory):
     cluster = Cluster(halvable, tmp_path_factory.mktemp("home"), mode, "--speculation", "off")
@@ -96,7 +102,7 @@ def test_it_runs_one_request_at_a_time_and_says_so(cluster):
     assert "one request at a time: a cluster" in cluster.ctl("status").stdout
 
 
-def test_a_turn_and_its_restore_have_the_logprobs_of_one_process(cluster, alone):
+def test_a_turn_and_its_restore_have_the_logprobs_of_one_process(cluster, empty_cache, alone):
     messages = [user(prose(220))]  # more than one KV range of a restore
     first = ask(cluster, messages, **SHORT)
     assert_agrees(first, alone, messages, **SHORT)
@@ -190,7 +196,7 @@ def test_replies_that_take_turns_are_those_of_one_process(preempting, alone, fee
         assert_agrees(reply, alone, messages, **fields)
 
 
-def test_every_rank_unloads_and_comes_back_warm(cluster):
+def test_every_rank_unloads_and_comes_back_warm(cluster, empty_cache):
     def active():
         return [rank["active_bytes"] for rank in cluster.admin("status")["cluster"]["ranks"]]
 
